@@ -1,0 +1,1 @@
+"""Full-precision training of language models larger than the GPU and larger than host RAM."""

@@ -1,0 +1,1 @@
+"""The host cache between the disk and the device."""

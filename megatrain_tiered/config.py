@@ -1,0 +1,214 @@
+"""The options of a run. Each is declared once here; its flag, config key and docs row come from that."""
+
+import dataclasses
+import difflib
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain_tiered.errors import OptionError
+from megatrain_tiered.quantities import parse_duration, parse_size
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A type of value. `parse` takes it as text or as a Python value, and raises ValueError with what it must be."""
+
+    metavar: str
+    parse: Callable[[Any], Any]
+
+
+def _number(convert: type, accepts: Callable[[float], bool], requirement: str) -> Kind:
+    def parse(value: Any) -> Any:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            raise ValueError(requirement) from None
+        if isinstance(value, bool) or not math.isfinite(number) or convert(number) != number or not accepts(number):
+            raise ValueError(requirement)
+        return convert(number)
+
+    return Kind("N" if convert is int else "X", parse)
+
+
+def _choice(*choices: str) -> Kind:
+    def parse(value: Any) -> str:
+        value = "off" if value is False else value  # YAML reads a bare `off` as false
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return value
+
+    return Kind("|".join(choices) if len(choices) <= 4 else "NAME", parse)
+
+
+def _text(metavar: str) -> Kind:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str | os.PathLike) or value == "":
+            raise ValueError("text that is not empty")
+        return os.fspath(value)
+
+    return Kind(metavar, parse)
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(json.loads(value) if isinstance(value, str) else value)))
+    except (TypeError, ValueError):
+        raise ValueError('a JSON object, such as {"min_lr_rate": 0.1}') from None
+
+
+SWITCH = Kind("", _switch)
+_SIZE = Kind("SIZE", parse_size)
+_COUNT = _number(int, lambda n: n >= 1, "a whole number of 1 or more")
+_WHOLE = _number(int, lambda n: n >= 0, "a whole number of 0 or more")
+_POSITIVE = _number(float, lambda x: x > 0, "a number above 0")
+_NON_NEGATIVE = _number(float, lambda x: x >= 0, "a number of 0 or more")
+_FRACTION = _number(float, lambda x: 0 <= x < 1, "a number from 0 up to, but not including, 1")
+_SCHEDULERS = (
+    "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial",
+    "constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay",
+)  # fmt: skip
+
+
+def _option(group: str, kind: Kind, default: Any, text: str) -> Any:
+    """A field of TrainOptions. A default of () makes the option repeatable."""
+    return dataclasses.field(default=default, metadata={"group": group, "kind": kind, "help": text})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """Everything about a run but its store and its data. Values may be given as they are typed in a flag."""
+
+    # fmt: off
+    host_memory: int | None = _option("memory", _SIZE, None,
+        "Cap on the resident memory of the process. Default: 90% of what free RAM and the cgroup limit allow.")
+    cache_size: int | None = _option("memory", _SIZE, None,
+        "Size of the host cache. Default: what --host-memory leaves.")
+    gpu_memory: int | None = _option("memory", _SIZE, None,
+        "Cap on the GPU memory that PyTorch reserves. Default: all that is free.")
+    cache_policy: str = _option("memory", _choice("lookahead", "lru"), "lookahead",
+        "Which chunk leaves a full cache.")
+    io: str = _option("memory", _choice("auto", "direct", "mmap"), "auto",
+        "How chunks reach the disk. auto is direct wherever O_DIRECT works.")
+    work_dir: tuple[str, ...] = _option("memory", _text("DIR"), (),
+        "Folder for the chunks written between checkpoints. Repeat it to stripe them over several drives.")
+
+    device: str = _option("compute", _choice("auto", "cpu", "cuda"), "auto",
+        "Where to compute. auto is cuda if there is a GPU.")
+    compute_dtype: str | None = _option("compute", _choice("bf16", "fp32"), None,
+        "Precision of forward and backward. Default: bf16 where the hardware has it.")
+    freeze: tuple[str, ...] = _option("compute", _text("PATTERN"), (),
+        "Do not train the tensors whose names contain this pattern, such as embed_tokens or 'layers.[0-3].*'.")
+    trust_remote_code: bool = _option("compute", SWITCH, False,
+        "Run the Python code that came with the model.")
+
+    batch_size: int = _option("batch", _COUNT, 64,
+        "Sequences per optimizer step. Each step pays for the disk once, so larger is faster per token.")
+    micro_batch_size: int | None = _option("batch", _COUNT, None,
+        "Sequences on the device at once. Default: what fits, with rows of like length together.")
+    max_length: int | None = _option("batch", _number(int, lambda n: n >= 2, "a whole number of 2 or more"), None,
+        "Most tokens in a sequence. Default: 2048, or the model's limit if that is lower.")
+    long_rows: str | None = _option("batch", _choice("truncate", "split", "drop"), None,
+        "What happens to a row over --max-length. Default: split text, truncate the rest.")
+    packing: str = _option("batch", _choice("off", "isolated", "concat"), "off",
+        "Fill sequences with several rows. isolated keeps them from seeing each other; concat cuts full blocks.")
+    chat_template: str | None = _option("batch", _text("TEMPLATE"), None,
+        "Chat template to use instead of the model's: chatml, a Jinja file, or a model's folder or Hub name.")
+    column: tuple[str, ...] = _option("batch", _text("FIELD=COLUMN"), (),
+        "Read a field from a column of another name, such as prompt=question.")
+    data_encoding: str | None = _option("batch", _text("NAME"), None,
+        "Encoding of the data files. Default: UTF-8, or what a byte order mark says.")
+    no_shuffle: bool = _option("batch", SWITCH, False,
+        "Take the rows in the order of the data.")
+    seed: int = _option("batch", _number(int, lambda n: 0 <= n < 2**32, "a whole number from 0 to 2^32 - 1"), 42,
+        "Seeds the order of the rows, and dropout.")
+
+    learning_rate: float = _option("optimizer", _NON_NEGATIVE, 5e-5,
+        "Peak learning rate.")
+    lr_scheduler_type: str = _option("optimizer", _choice(*_SCHEDULERS), "linear",
+        f"Learning-rate schedule: {', '.join(_SCHEDULERS)}.")
+    lr_scheduler_kwargs: dict[str, Any] | None = _option("optimizer", Kind("JSON", _mapping), None,
+        "Further arguments of the schedule, as in transformers.")
+    warmup_steps: float = _option("optimizer", _NON_NEGATIVE, 0,
+        "Steps of linear warm-up. A value below 1 is a share of the run.")
+    weight_decay: float = _option("optimizer", _NON_NEGATIVE, 0.0,
+        "AdamW's weight decay. Biases and norms get none.")
+    adam_beta1: float = _option("optimizer", _FRACTION, 0.9,
+        "Decay of the first moment.")
+    adam_beta2: float = _option("optimizer", _FRACTION, 0.999,
+        "Decay of the second moment.")
+    adam_epsilon: float = _option("optimizer", _POSITIVE, 1e-8,
+        "Added to the update's denominator.")
+    max_grad_norm: float = _option("optimizer", _NON_NEGATIVE, 1.0,
+        "Clip the global gradient norm to this. 0 turns clipping off.")
+
+    max_steps: int = _option("run", _number(int, lambda n: n >= 1 or n == -1, "1 or more, or -1 for no limit"), -1,
+        "Optimizer steps in the run. Overrides --num-train-epochs unless it is -1.")
+    num_train_epochs: float = _option("run", _POSITIVE, 1.0,
+        "Passes over the data.")
+    stop_after: int | None = _option("run", _COUNT, None,
+        "Commit and exit at this step, leaving the schedule as it is.")
+    max_time: float | None = _option("run", Kind("TIME", parse_duration), None,
+        "Stop, the last commit included, within this time, such as 23h. The exit status is then 75.")
+    eval_steps: int | None = _option("run", _COUNT, None,
+        "Steps between evaluations on --eval-data. Default: only after the last step.")
+    report_to: tuple[str, ...] = _option("run", _choice("tensorboard", "wandb", "none"), (),
+        "Also send the metrics there.")
+
+    output_dir: str | None = _option("saving", _text("DIR"), None,
+        "Train in a new store here, and leave STORE untouched. If it exists, its run is resumed.")
+    init_step: int | None = _option("saving", _WHOLE, None,
+        "The checkpoint of STORE that a new --output-dir starts from. Default: the newest.")
+    save_steps: int | None = _option("saving", _COUNT, None,
+        "Steps between checkpoints. Default: by time, so that they cost under 5%. The last step is always saved.")
+    save_total_limit: int = _option("saving", _COUNT, 1,
+        "Checkpoints to keep, besides step 0.")
+    no_save: bool = _option("saving", SWITCH, False,
+        "Write no checkpoint, so the training is thrown away. For benchmarks.")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for option in dataclasses.fields(self):
+            object.__setattr__(self, option.name, _parsed(option, getattr(self, option.name)))
+        if self.init_step is not None and self.output_dir is None:
+            raise OptionError("--init-step chooses where a new run starts, so it needs --output-dir.")
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "TrainOptions":
+        """Like the constructor, but an unknown key is an OptionError with a suggestion."""
+        names = [option.name for option in dataclasses.fields(cls)]
+        for key in values:
+            if key not in names:
+                close = difflib.get_close_matches(str(key), names, n=1)
+                hint = f"Did you mean {close[0]}?" if close else "`megatrain-tiered train --help` lists the options."
+                raise OptionError(f"There is no option {key!r}. {hint}")
+        return cls(**values)
+
+
+def _parsed(option: dataclasses.Field[Any], value: Any) -> Any:
+    if value is None:
+        value = option.default
+    if value is None:
+        return None
+    parse = option.metadata["kind"].parse
+    try:
+        if option.default == ():
+            return tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
+        return parse(value)
+    except ValueError as error:
+        raise OptionError(f"{flag(option.name)} is {value!r}, but must be {error}.") from None
+    except OptionError as error:
+        raise OptionError(f"{flag(option.name)}: {error}") from None

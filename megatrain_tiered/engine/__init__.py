@@ -1,0 +1,1 @@
+"""Runs a schedule on the device: streams, buffers and the step."""

@@ -1,0 +1,29 @@
+"""The errors that users are meant to read. Each message names the value, the limit and the fix."""
+
+
+class MegatrainError(Exception):
+    """The work was refused or failed. The command line prints the message without a traceback."""
+
+
+class OptionError(MegatrainError):
+    """An option has a value that cannot work."""
+
+
+class BudgetError(MegatrainError):
+    """There is too little host memory, GPU memory or disk space."""
+
+
+class DataError(MegatrainError):
+    """The training data cannot be read or used."""
+
+
+class ModelError(MegatrainError):
+    """The model is missing, incomplete or unsupported."""
+
+
+class StoreError(MegatrainError):
+    """The store cannot be opened, read or written."""
+
+
+class CorruptionError(StoreError):
+    """A file of the store is not what was written."""

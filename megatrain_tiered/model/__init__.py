@@ -1,0 +1,1 @@
+"""A Hugging Face model as units that can run one at a time."""

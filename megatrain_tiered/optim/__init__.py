@@ -1,0 +1,1 @@
+"""The split master weights, AdamW and learning-rate schedules."""

@@ -1,0 +1,1 @@
+"""The machine, and how its memory is shared out."""

@@ -1,0 +1,71 @@
+"""Sizes and durations, read as people type them and written as people read them."""
+
+import math
+import re
+
+from megatrain_tiered.errors import OptionError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def parse_size(value: str | int) -> int:
+    """Bytes in `value`. GB is decimal; GiB, Gi and a bare G are binary."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgtp])(ib|i|b)?|b)?", str(value).strip().lower())
+    if not match:
+        raise OptionError(f"{value!r} is not a size. Write it like 512MiB, 3.5GiB or 64GB.")
+    number, prefix, suffix = match.groups()
+    power = "kmgtp".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** power)
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds in `value`: 90, 45m, 1h30m, 2d, or [D-]HH:MM:SS as in Slurm."""
+    text = str(value).replace(" ", "").lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        return float(sum(int(part or 0) * _SECONDS[unit] for part, unit in zip(clock.groups(), "dhms", strict=True)))
+    if re.fullmatch(rf"(?:(?:{_NUMBER})[smhd])+", text):
+        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(rf"({_NUMBER})([smhd])", text))
+    raise OptionError(f"{value!r} is not a duration. Write it like 90s, 45m, 1h30m or 23:00:00.")
+
+
+def _scaled(size_bytes: float) -> tuple[float, str]:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size_bytes < 1024:
+            return size_bytes, unit
+        size_bytes /= 1024
+    return size_bytes, "PiB"
+
+
+def format_size(size_bytes: float) -> str:
+    number, unit = _scaled(size_bytes)
+    return f"{number:.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"
+
+
+def size_flag(size_bytes: float) -> str:
+    """A size to paste into a flag: rounded up, so that it parses to at least `size_bytes`."""
+    number, unit = _scaled(size_bytes)
+    return f"{math.ceil(number) if number >= 100 else math.ceil(number * 100) / 100:g}{unit}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s"
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple

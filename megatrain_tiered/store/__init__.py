@@ -1,0 +1,1 @@
+"""The on-disk format, its checkpoints and the I/O backends."""
