@@ -1,0 +1,121 @@
+"""How the bytes of one chunk move between a file and a buffer. Backends hold no state, so any thread may call them."""
+
+import errno
+import logging
+import mmap
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from megatrain_tiered.chunks import ALIGNMENT
+from megatrain_tiered.errors import OptionError
+
+logger = logging.getLogger(__name__)
+
+IO_THREADS = 16
+
+
+class Backend(Protocol):
+    """Buffers are page-aligned arrays of bytes, whose length is a multiple of ALIGNMENT."""
+
+    name: str
+
+    def read(self, path: Path, buffer: np.ndarray) -> int:
+        """Fill `buffer` from the start of the file. Returns the bytes read, which are fewer only if the file ends."""
+
+    def write(self, path: Path, buffer: np.ndarray, file_bytes: int) -> None:
+        """Overwrite the start of the file, which is created or extended sparsely to `file_bytes`."""
+
+
+def aligned_buffer(nbytes: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), dtype=np.uint8)
+
+
+class Direct:
+    """O_DIRECT, which keeps the kernel's page cache out of the memory budget."""
+
+    name = "direct"
+
+    def read(self, path: Path, buffer: np.ndarray) -> int:
+        descriptor = os.open(path, os.O_RDONLY | _o_direct())
+        try:
+            done = 0
+            while done < len(buffer):
+                count = os.preadv(descriptor, [buffer[done:].data], done)
+                done += count
+                if count == 0 or count % ALIGNMENT:  # the file ends here
+                    break
+            return done
+        finally:
+            os.close(descriptor)
+
+    def write(self, path: Path, buffer: np.ndarray, file_bytes: int) -> None:
+        _write(path, _o_direct(), buffer, file_bytes)
+
+
+class Mapped:
+    """Memory-mapped reads. Writes use pwrite, since a full disk under a mapping would be a SIGBUS."""
+
+    name = "mmap"
+
+    def read(self, path: Path, buffer: np.ndarray) -> int:
+        with path.open("rb", buffering=0) as file:
+            count = min(len(buffer), os.fstat(file.fileno()).st_size)
+            if count:
+                with mmap.mmap(file.fileno(), count, access=mmap.ACCESS_READ) as mapped:
+                    np.copyto(buffer[:count], np.frombuffer(mapped, dtype=np.uint8))
+            return count
+
+    def write(self, path: Path, buffer: np.ndarray, file_bytes: int) -> None:
+        _write(path, 0, buffer, file_bytes)
+
+
+def choose_backend(name: str, folders: Iterable[Path]) -> Backend:
+    """The backend for `--io name`, tried in each of the folders that it will write to."""
+    if name == "mmap":
+        return Mapped()
+    for folder in folders:
+        if not _accepts_direct(folder):
+            if name == "direct":
+                raise OptionError(f"--io direct: the file system of {folder} refuses O_DIRECT. Use --io mmap.")
+            logger.warning("The file system of %s refuses O_DIRECT, so the slower mmap backend is used.", folder)
+            return Mapped()
+    return Direct()
+
+
+def _o_direct() -> int:
+    if not hasattr(os, "O_DIRECT"):
+        raise OSError(errno.EINVAL, "this system has no O_DIRECT")
+    return os.O_DIRECT
+
+
+def _accepts_direct(folder: Path) -> bool:
+    probe, buffer = folder / ".direct-probe", aligned_buffer(ALIGNMENT)
+    try:
+        Direct().write(probe, buffer, ALIGNMENT)
+        Direct().read(probe, buffer)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        return False
+    finally:
+        probe.unlink(missing_ok=True)
+    return True
+
+
+def _write(path: Path, flags: int, buffer: np.ndarray, file_bytes: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
+    try:
+        if os.fstat(descriptor).st_size != file_bytes:
+            os.ftruncate(descriptor, file_bytes)
+        done = 0
+        while done < len(buffer):
+            count = os.pwrite(descriptor, buffer[done:].data, done)
+            if count == 0:
+                raise OSError(errno.EIO, "the disk accepted no more bytes")
+            done += count
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,85 @@
+"""Gathering the chunks of a new checkpoint, in a folder that no reader looks at."""
+
+import errno
+import shutil
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatrain_tiered.chunks import ITEM_BYTES, MASTER_PLANES, WEIGHT, Chunk
+from megatrain_tiered.store import files
+from megatrain_tiered.store.backends import Backend, aligned_buffer
+from megatrain_tiered.store.checkpoint import MANIFEST, Checkpoint, chunk_path
+from megatrain_tiered.store.layout import Layout
+
+
+class Staging:
+    """Any thread may add chunks. One that is not added is all zero."""
+
+    def __init__(self, path: Path, layout: Layout, planes: Sequence[str]) -> None:
+        self.path, self._layout, self._planes = path, layout, planes
+        self._checksums: dict[Chunk, str] = {}
+        _write_zarr_metadata(path, layout, planes)
+
+    def write(self, chunk: Chunk, buffer: np.ndarray, backend: Backend) -> None:
+        if buffer.view(np.uint64).any():
+            backend.write(chunk_path(self.path, chunk), buffer, self._layout.chunk_bytes)
+            self._checksums[chunk] = files.checksum(buffer)
+
+    def link(self, chunk: Chunk, checkpoint: Checkpoint) -> None:
+        """Share the chunk with an earlier checkpoint."""
+        if chunk in checkpoint.checksums:
+            files.link_or_copy(chunk_path(checkpoint.path, chunk), chunk_path(self.path, chunk))
+            self._checksums[chunk] = checkpoint.checksums[chunk]
+
+    def move(self, chunk: Chunk, source: Path, checksum: str) -> None:
+        """Take over a file of the work folder, and make it durable."""
+        used_bytes, target = self._layout.used_bytes(chunk), chunk_path(self.path, chunk)
+        if checksum == _zero_checksum(used_bytes):
+            return
+        try:
+            source.rename(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            shutil.copyfile(source, target)
+        files.sync(target)
+        self._checksums[chunk] = checksum
+
+    def seal(self, step: int, run: dict[str, Any]) -> None:
+        """Write the manifest. The caller syncs the folder before giving it its name."""
+        chunks: dict[str, dict[str, list[str | None]]] = {
+            unit.name: {plane: [] for plane in self._planes} for unit in self._layout.units
+        }
+        for chunk in self._layout.chunks(self._planes):
+            chunks[chunk.unit][chunk.plane].append(self._checksums.get(chunk))
+        manifest = {"step": step, "planes": list(self._planes), "run": run, "chunks": chunks}
+        files.write_sealed(self.path / MANIFEST, manifest)
+
+
+@lru_cache(maxsize=64)
+def _zero_checksum(nbytes: int) -> str:
+    return files.checksum(aligned_buffer(nbytes))
+
+
+def _write_zarr_metadata(path: Path, layout: Layout, planes: Sequence[str]) -> None:
+    import zarr
+
+    root = zarr.create_group(path, zarr_format=3)
+    for unit in layout.units:
+        table = {tensor.name: {"offset": tensor.offset, "shape": list(tensor.shape)} for tensor in unit.tensors}
+        group = root.create_group(unit.name, attributes={"tensors": table})
+        for plane in planes:
+            group.create_array(
+                plane,
+                shape=(unit.elements,),
+                chunks=(layout.chunk_bytes // ITEM_BYTES[plane],),
+                dtype="int16" if plane in MASTER_PLANES else "float32",
+                compressors=None,
+                fill_value=0,
+                attributes={"bits_of": "bfloat16"} if plane == WEIGHT else {},
+            )
+            chunk_path(path, Chunk(unit.name, plane, 0)).parent.mkdir()
