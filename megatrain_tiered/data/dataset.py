@@ -1,0 +1,125 @@
+"""Tokenises the user's data once into a cache on disk, and reads sequences from its memory map."""
+
+import dataclasses
+import errno
+import logging
+import mmap
+import operator
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.data import token_cache
+from megatrain_tiered.data.pipeline import Pipeline
+from megatrain_tiered.data.records import ModelText, Row
+from megatrain_tiered.data.sources import DataSource
+from megatrain_tiered.data.summary import Summary
+from megatrain_tiered.errors import BudgetError, DataError
+from megatrain_tiered.progress import Progress, no_progress
+
+__all__ = ["DataSource", "Dataset", "ModelText", "Row", "Summary", "load_dataset"]
+
+logger = logging.getLogger(__name__)
+
+# A page fault maps its neighbours too, but never beyond one page table.
+_FAULT_REACH_BYTES = mmap.PAGESIZE * (mmap.PAGESIZE // 8)
+
+
+class Dataset:
+    """The sequences of one cache. Reading them leaves no pages resident."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        self.fingerprint: str = token_cache.digest(manifest["hashes"])
+        self.summary = Summary(**manifest["summary"])
+        self.chat_template: str | None = manifest["chat_template"]
+        self.stop_token_ids: tuple[int, ...] = tuple(manifest["stop_token_ids"])
+        self._sequences, self._ends, self._lengths = (_map(folder / name) for name in token_cache.FILES)
+        # A map of its own, which lives as long as the array does.
+        self.lengths: np.ndarray = np.frombuffer(_map(folder / token_cache.LENGTHS), token_cache.INDEX)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[operator.index(index)]
+        ends = _read(self._ends, token_cache.INDEX, max(index - 1, 0), index + 1)
+        (length,) = _read(self._lengths, token_cache.INDEX, index, index + 1)
+        elements = _read(self._sequences, token_cache.ELEMENT, int(ends[0]) if index else 0, int(ends[-1]))
+        return Row(elements[:length], elements[length : 2 * length], tuple(elements[2 * length :].tolist()))
+
+    def close(self) -> None:
+        for mapped in (self._sequences, self._ends, self._lengths):
+            mapped.close()
+
+    def __enter__(self) -> "Dataset":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load_dataset(
+    source: DataSource, model: ModelText, options: TrainOptions, cache_folder: Path, progress: Progress = no_progress
+) -> Dataset:
+    """The data's sequences, from the cache in `cache_folder` if it is current. Other caches there are removed."""
+    pipeline = Pipeline(source, model, options)
+    identity = pipeline.identity()
+    key = uuid.uuid4().hex if identity is None else token_cache.digest(identity)
+    folder = cache_folder / f"tokens-{key}"
+    try:
+        with token_cache.locked(cache_folder):
+            manifest = token_cache.verified_manifest(folder, key)
+            if manifest is None:
+                if folder.exists():
+                    logger.warning("The token cache %s is damaged, so the data is tokenised again.", folder)
+                    shutil.rmtree(folder)
+                manifest = _build(pipeline, folder, key, progress)
+            token_cache.remove_others(folder)
+            return Dataset(folder, manifest)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise BudgetError(
+                f"There is no room for the token cache in {cache_folder} ({error.strerror}). "
+                f"It takes 8 bytes a token, and had reached {pipeline.tally.tokens:,} tokens. Free some space."
+            ) from None
+        if error.filename is not None and Path(error.filename).is_relative_to(cache_folder):
+            raise DataError(f"The token cache cannot be written to {cache_folder}: {error.strerror}.") from None
+        raise  # from the caller's own iterable
+
+
+def _build(pipeline: Pipeline, folder: Path, key: str, progress: Progress) -> dict[str, Any]:
+    staging = folder.with_name(token_cache.STAGING)
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        hashes = token_cache.write_sequences(staging, pipeline.rows(progress))
+        manifest = {
+            "key": key,
+            "hashes": hashes,
+            "summary": dataclasses.asdict(pipeline.tally.summary()),
+            "chat_template": pipeline.encoder.chat_template,
+            "stop_token_ids": sorted(pipeline.encoder.stop_ids),
+        }
+        token_cache.write_manifest(staging, manifest)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return manifest
+
+
+def _map(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _read(mapped: mmap.mmap, dtype: np.dtype[Any], start: int, end: int) -> np.ndarray:
+    """A copy of the elements from `start` to `end`, as int64."""
+    first, last = start * dtype.itemsize, end * dtype.itemsize
+    values = np.frombuffer(mapped[first:last], dtype).astype(np.int64)
+    low = max(0, first - first % mmap.PAGESIZE - _FAULT_REACH_BYTES)
+    mapped.madvise(mmap.MADV_DONTNEED, low, min(last + _FAULT_REACH_BYTES, len(mapped)) - low)
+    return values

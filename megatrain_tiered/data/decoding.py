@@ -1,0 +1,101 @@
+"""From a file's bytes to its text: compression, encoding and line endings."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from megatrain_tiered.data.records import MAX_ROW_CHARACTERS, too_large
+from megatrain_tiered.errors import DataError, OptionError
+
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"), (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
+)  # fmt: skip
+
+# A decoder works ahead of its reader, so its exception cannot name a line. Bad bytes become a lone
+# surrogate instead, which no valid input decodes to, and are reported when the reader reaches it.
+_UNDECODABLE = "\udfff"
+_ERROR_HANDLER = "megatrain_tiered.undecodable"
+
+
+def _mark_undecodable(error: Any) -> tuple[str, int]:
+    return _UNDECODABLE, error.end
+
+
+def check_encoding(name: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding=name or "utf-8")
+    except (LookupError, ValueError):
+        raise OptionError(
+            f"--data-encoding is {name!r}, which is no text encoding. Use a name such as utf-8, cp1252 or shift_jis."
+        ) from None
+
+
+def decompressed(file: io.BufferedReader) -> Any:
+    """`file`, decompressed if its first bytes say that it is compressed, whatever it is named."""
+    head = file.peek(10)
+    if head.startswith(b"\x1f\x8b"):
+        return io.BufferedReader(gzip.GzipFile(fileobj=file))
+    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        return io.BufferedReader(bz2.BZ2File(file))
+    if head.startswith(b"\xfd7zXZ\0"):
+        return io.BufferedReader(lzma.LZMAFile(file))
+    return file
+
+
+class TextFile:
+    """A file's text, with every kind of line ending read as a newline."""
+
+    def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None) -> None:
+        codecs.register_error(_ERROR_HANDLER, _mark_undecodable)
+        head = stream.peek(4096)
+        self.name = name
+        self._encoding = _encoding_of(head, encoding)
+        self._text = io.TextIOWrapper(stream, self._encoding, _ERROR_HANDLER)
+        self._line = 1
+        self.head = head.decode(self._encoding, "ignore")
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def read(self, characters: int) -> str:
+        return self._checked(self._text.read(characters))
+
+    def lines(self) -> Iterator[str]:
+        while line := self._text.readline(MAX_ROW_CHARACTERS + 1):
+            if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+                raise too_large().at(self.place(self._line))
+            yield self._checked(line).removeprefix("\ufeff")  # joined files have a byte order mark in the middle
+
+    def _checked(self, text: str) -> str:
+        for character in (_UNDECODABLE, "\0"):
+            if (index := text.find(character)) >= 0:
+                place = self.place(self._line + text.count("\n", 0, index))
+                cause = "there is a NUL byte, so this is not" if character == "\0" else "these bytes are not"
+                raise DataError(
+                    f"{place}: {cause} {self._encoding.removesuffix('-sig').upper()} text. Save the file as UTF-8, "
+                    "or name its encoding, such as --data-encoding cp1252 for a file from Excel on Windows."
+                )
+        self._line += text.count("\n")
+        return text
+
+
+def _encoding_of(head: bytes, given: str | None) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 without a mark shows itself by a zero in one half of each ASCII character.
+    even, odd = head[0:64:2].count(0), head[1:64:2].count(0)
+    unmarked = "utf-16-le" if odd > even else "utf-16-be"
+    if given is not None:
+        return {"utf-16": unmarked, "utf-32": "utf-32-le"}.get(codecs.lookup(given).name, given)
+    return unmarked if abs(even - odd) > len(head[:64]) // 4 else "utf-8"

@@ -1,0 +1,233 @@
+"""From records to documents of tokens and labels, tokenising a small batch at a time."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.data import layouts
+from megatrain_tiered.data.chat import Rendering, render_chat
+from megatrain_tiered.data.chat_format import ChatFormat
+from megatrain_tiered.data.columns import Columns
+from megatrain_tiered.data.messages import says_something
+from megatrain_tiered.data.records import (
+    MAX_ROW_CHARACTERS,
+    NOT_TRAINED,
+    Chat,
+    Example,
+    ModelText,
+    Record,
+    RowError,
+    Text,
+    Tokens,
+    too_large,
+)
+from megatrain_tiered.data.summary import EMPTY, NO_ANSWER, Tally
+from megatrain_tiered.data.templates import fitted
+from megatrain_tiered.data.tokenizer import Encoding, Tokenizer
+from megatrain_tiered.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_BATCH_CHARACTERS = 1 << 17
+_BATCH_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Document:
+    """One row of the data as tokens, of any length."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    is_text: bool = False  # a `text` row, which is split by default where the others are truncated
+
+
+@dataclass(frozen=True)
+class _Pending:
+    place: str
+    text: str
+    example: Text | Rendering
+
+
+class Encoder:
+    def __init__(self, model: ModelText, options: TrainOptions, given_template: str | None, tally: Tally) -> None:
+        self._model, self._options, self._given_template, self._tally = model, options, given_template, tally
+        self._formats: dict[str, ChatFormat] = {}
+        self._warned: set[str] = set()
+        self.stop_ids: set[int] = set()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._model.folder, self._options.trust_remote_code)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template that was trained, unless that is the model's own."""
+        for template, form in self._formats.items():
+            if self._given_template is not None or form.template != template:
+                return form.template
+        if self._given_template is not None and "tokenizer" in vars(self):
+            return fitted(self._given_template, self.tokenizer)
+        return self._given_template
+
+    def documents(self, records: Iterable[Record], columns: Columns) -> Iterator[Document]:
+        batch: list[_Pending] = []
+        characters = 0
+        for place, row in records:
+            try:
+                layout, fields = columns.read(row)
+                self._tally.rows_read += 1
+                self._tally.layouts[layout] += 1
+                example = self._example(layout, fields)
+                if reason := _reason_to_drop(example):
+                    self._tally.dropped[reason] += 1
+                    continue
+                if not isinstance(example, Tokens):
+                    batch.append(self._pending(place, example))
+                    characters += len(batch[-1].text)
+            except RowError as error:
+                raise error.at(place) from None
+            except RecursionError:
+                raise DataError(f"{place}: the row nests too deeply. Remove it.") from None
+            if isinstance(example, Tokens) or characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
+                yield from self._encode(batch)
+                batch, characters = [], 0
+            if isinstance(example, Tokens):
+                yield Document(example.input_ids, example.labels)
+        yield from self._encode(batch)
+
+    def _example(self, layout: str, fields: layouts.Fields) -> Example:
+        match layout:
+            case "input_ids":
+                return layouts.read_tokens(fields, self._model.vocab_size)
+            case "text":
+                return layouts.read_text(fields)
+            case "prompt/completion":
+                return layouts.read_completion(fields)
+            case "Alpaca" if self._given_template is None and not self.tokenizer.inner.chat_template:
+                self._warn_once(
+                    "The model has no chat template, so Alpaca rows are written under '### Instruction:' and "
+                    "'### Response:' headings. Add --chat-template chatml to train them as chats."
+                )
+                return layouts.read_plain_alpaca(fields)
+            case "Alpaca":
+                return layouts.read_alpaca(fields)
+            case _:
+                return layouts.read_chat(fields, "messages" if layout == "messages" else "conversations")
+
+    def _pending(self, place: str, example: Text | Chat) -> _Pending:
+        if isinstance(example, Text):
+            pending = _Pending(place, (example.prompt or "") + example.text, example)
+        else:
+            form = self._format(example)
+            rendering = render_chat(example, form)
+            self.stop_ids |= rendering.stop_ids
+            pending = _Pending(place, rendering.text, rendering)
+            if example.tools and "tools" not in form.template:
+                self._warn_once(
+                    "%s has tools, which the chat template ignores. --chat-template chatml shows them.", place
+                )
+            if rendering.quoted:
+                quote = rendering.text[slice(*rendering.quoted[0])]
+                self._warn_once(
+                    "%s: a message holds %s. Inside a message, such tokens are ordinary text.", place, quote
+                )
+        if len(pending.text) > MAX_ROW_CHARACTERS:
+            raise too_large()
+        try:
+            pending.text.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(pending.text[error.start])
+            raise RowError(f"the text holds {half}, half of a character that was cut in two. Remove it.") from None
+        return pending
+
+    def _format(self, chat: Chat) -> ChatFormat:
+        template = self._given_template or self.tokenizer.inner.chat_template
+        if isinstance(template, dict):
+            template = template.get("tool_use" if chat.tools and "tool_use" in template else "default")
+        if not template:
+            raise RowError(
+                "the row is a chat, but the model has no chat template. "
+                "Add --chat-template chatml, or name a Jinja file or a model that has one."
+            )
+        if template not in self._formats:
+            self._formats[template] = ChatFormat(self.tokenizer, fitted(template, self.tokenizer))
+        return self._formats[template]
+
+    def _encode(self, batch: list[_Pending]) -> Iterator[Document]:
+        if not batch:
+            return
+        offsets = any(isinstance(item.example, Rendering) or item.example.prompt for item in batch)
+        encodings = self.tokenizer.encode([item.text for item in batch], offsets=offsets)
+        for item, encoding in zip(batch, encodings, strict=True):
+            if isinstance(item.example, Text):
+                document = self._text_document(item.example, encoding)
+            else:
+                document = self._chat_document(item.example, encoding)
+            if (highest := int(document.input_ids.max())) >= self._model.vocab_size:
+                raise DataError(
+                    f"{item.place}: the tokenizer gives {self.tokenizer.decode([highest])!r} the id {highest}, outside "
+                    f"the model's vocabulary of {self._model.vocab_size}. Use the tokenizer that belongs to the model."
+                )
+            yield document
+
+    def _text_document(self, example: Text, encoding: Encoding) -> Document:
+        tokenizer, ids = self.tokenizer, encoding.ids
+        if tokenizer.eos_id is None:
+            raise DataError(
+                f"The tokenizer in {self._model.folder} has no EOS token to end a text with. Set eos_token."
+            )
+        start = [] if ids[: len(tokenizer.start_ids)].tolist() == tokenizer.start_ids else tokenizer.start_ids
+        end = [] if ids[-1:].tolist() == [tokenizer.eos_id] else [tokenizer.eos_id]
+        ids = np.concatenate([np.array(start, dtype=np.int64), ids, np.array(end, dtype=np.int64)])
+        if not example.prompt:
+            return Document(ids, ids, is_text=example.prompt is None)
+        labels = ids.copy()
+        labels[: len(start) + tokenizer.covering(encoding, len(example.prompt), len(example.prompt)).start] = (
+            NOT_TRAINED
+        )
+        return Document(ids, labels)
+
+    def _chat_document(self, rendering: Rendering, encoding: Encoding) -> Document:
+        tokenizer, ids = self.tokenizer, encoding.ids
+        trained = np.zeros(len(ids), dtype=bool)
+        for span in rendering.trained:
+            trained[tokenizer.covering(encoding, *span)] = True
+        if rendering.quoted:
+            ids, trained = self._with_quotes_spelled(rendering, encoding, trained)
+        if self._options.packing == "concat" and tokenizer.eos_id is not None:
+            last_trained = len(ids) - 1 - int(trained[::-1].argmax())
+            if tokenizer.eos_id not in ids[last_trained:]:
+                ids, trained = np.append(ids, tokenizer.eos_id), np.append(trained, False)
+        return Document(ids, np.where(trained, ids, NOT_TRAINED))
+
+    def _with_quotes_spelled(
+        self, rendering: Rendering, encoding: Encoding, trained: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        id_parts, trained_parts, done = [], [], 0
+        for start, end in rendering.quoted:
+            tokens = self.tokenizer.covering(encoding, start, end)
+            spelled = np.array(self.tokenizer.spell(rendering.text[start:end]), dtype=np.int64)
+            id_parts += [encoding.ids[done : tokens.start], spelled]
+            trained_parts += [trained[done : tokens.start], np.full(len(spelled), trained[tokens].any())]
+            done = tokens.stop
+        return np.concatenate([*id_parts, encoding.ids[done:]]), np.concatenate([*trained_parts, trained[done:]])
+
+    def _warn_once(self, message: str, *arguments: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message, *arguments)
+
+
+def _reason_to_drop(example: Example) -> str | None:
+    if isinstance(example, Text):
+        return None if example.text.strip() else EMPTY
+    if isinstance(example, Tokens):
+        return None if len(example.input_ids) else EMPTY
+    answers = [message for message, trained in zip(example.messages, example.trained, strict=True) if trained]
+    if any(map(says_something, answers)):
+        return None
+    return NO_ANSWER if example.messages and not answers else EMPTY

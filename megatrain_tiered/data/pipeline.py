@@ -1,0 +1,83 @@
+"""One streaming pass over the data: read, tokenise, fit and pack. Training and preview both use it."""
+
+import os
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.data import packing
+from megatrain_tiered.data.columns import Columns
+from megatrain_tiered.data.decoding import check_encoding
+from megatrain_tiered.data.encoder import Encoder
+from megatrain_tiered.data.records import ModelText, Row
+from megatrain_tiered.data.sources import DataSource, Source, hash_file
+from megatrain_tiered.data.summary import CUT_OFF, NO_ANSWER, TOO_LONG, Tally
+from megatrain_tiered.data.templates import read_template
+from megatrain_tiered.errors import DataError
+from megatrain_tiered.progress import Progress
+
+_TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".codes", ".spm")
+
+
+class Pipeline:
+    def __init__(self, source: DataSource, model: ModelText, options: TrainOptions) -> None:
+        check_encoding(options.data_encoding)
+        self._model, self._options = model, options
+        self._columns = Columns(options.column)
+        self._template = None if options.chat_template is None else read_template(options.chat_template)
+        self._source = Source(source)
+        self.tally = Tally()
+        self.encoder = Encoder(model, options, self._template, self.tally)
+
+    def identity(self) -> dict[str, Any] | None:
+        """All that the sequences depend on, or None if the data cannot be recognised again."""
+        if (data := self._source.identity()) is None:
+            return None
+        options, folder = self._options, self._model.folder
+        files = sorted([*folder.glob("*"), *folder.glob("additional_chat_templates/*")])
+        return {
+            "data": data,
+            "model": {
+                os.path.relpath(file, folder): hash_file(file)
+                for file in files
+                if file.suffix in _TOKENIZER_SUFFIXES and file.is_file()
+            },
+            "limits": [self._model.vocab_size, self._model.max_length],
+            "options": [options.long_rows, options.packing, options.column, options.data_encoding],
+            "template": self._template,
+            "trust_remote_code": options.trust_remote_code,
+            "libraries": [metadata.version(name) for name in ("transformers", "tokenizers")],
+            "code": [hash_file(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
+        }
+
+    def rows(self, progress: Progress) -> Iterator[Row]:
+        options, tally = self._options, self.tally
+        records = self._source.records(self._columns, options.data_encoding, progress)
+        documents = self.encoder.documents(records, self._columns)
+        for row in packing.sequences(documents, self._model.max_length, options.long_rows, options.packing, tally):
+            tally.sequences += 1
+            tally.tokens += len(row.input_ids)
+            tally.trained_tokens += row.trained_tokens
+            yield row
+        if not tally.sequences:
+            raise self._nothing_to_train()
+
+    def _nothing_to_train(self) -> DataError:
+        tally, name, max_length = self.tally, self._source.name, self._model.max_length
+        if not tally.rows_read:
+            return DataError(f"There are no rows in {name}: it is empty. Give data with at least one row.")
+        if tally.lost_tokens:
+            fix = (
+                f"--packing concat keeps only full blocks of --max-length {max_length}, and the data has "
+                f"{tally.lost_tokens:,} tokens. Lower --max-length, or use --packing off."
+            )
+        elif tally.dropped[TOO_LONG] or tally.dropped[CUT_OFF]:
+            fix = f"Raise --max-length from {max_length}, or use --long-rows split."
+        elif tally.dropped[NO_ANSWER]:
+            fix = "A chat needs a message with the role assistant."
+        else:
+            fix = "A row needs text to train on, or a label other than -100 after its first token."
+        dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in tally.dropped.items())
+        return DataError(f"There is no trainable token in {name} ({tally.rows_read:,} read{dropped}). {fix}")

@@ -1,0 +1,122 @@
+"""Rows of CSV, TSV and Parquet files."""
+
+import csv
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from megatrain_tiered.data.columns import Columns, plain_name
+from megatrain_tiered.data.decoding import TextFile
+from megatrain_tiered.data.records import MAX_ROW_CHARACTERS, Record, RowError, too_large
+from megatrain_tiered.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\0"  # which TextFile refuses, so it is in no line
+_HEADER_WITHIN_LINES = 20
+_PARQUET_BATCH_BYTES = 1 << 20
+
+
+def csv_rows(file: TextFile, columns: Columns) -> Iterator[Record]:
+    lines = file.lines()
+    header_line, header, delimiter = _find_header(lines, file, columns)
+    needed = max(header.index(name) for name in columns.used(header)) + 1
+    width = max(index for index, name in enumerate(header) if name) + 1
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=_is_padded(header, delimiter))
+    while True:
+        place = file.place(header_line + reader.line_num + 1)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large().at(place) from None
+            raise DataError(
+                f"{place}: a cell opens with a double quote that does not close at its end. "
+                "Put the whole cell in double quotes, and double each one inside it."
+            ) from None
+        if cells is None:
+            return
+        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == [n.strip() for n in header]:
+            continue
+        if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+            raise DataError(
+                f"{place}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header on line {header_line} "
+                f"names {width}. Put double quotes around a cell that holds {delimiter!r} or a line break."
+            )
+        yield Record(place, dict(zip(header, cells, strict=False)))
+
+
+def _is_padded(header: list[str], delimiter: str) -> bool:
+    """Whether the file was typed with a space after each delimiter. Otherwise a leading space is part of the text."""
+    return delimiter != "\t" and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+    return [cell.replace('"', "") for cell in cells]
+
+
+def _find_header(lines: Iterator[str], file: TextFile, columns: Columns) -> tuple[int, list[str], str]:
+    """The first line that names the columns of a layout: its number, its cells and their delimiter."""
+    widest: tuple[int, list[str]] = (1, [])
+    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), 1):
+        splits = {delimiter: _cells(line, delimiter) for delimiter in _DELIMITERS}
+        for delimiter, cells in splits.items():
+            if columns.has_layout(cells):
+                _check_header(cells, file.place(number), columns)
+                if widest[1]:
+                    logger.info("%s is the header, so the lines above it are skipped.", file.place(number))
+                return number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER
+        names = max(([cell for cell in cells if plain_name(cell)] for cells in splits.values()), key=len)
+        if len(widest[1]) < min(len(names), 2):
+            widest = number, names
+    if widest[1]:
+        _check_header(widest[1], file.place(widest[0]), columns)
+    raise DataError(f"{file.name} has no header in its first {_HEADER_WITHIN_LINES} lines. Name the columns in line 1.")
+
+
+def _check_header(names: list[str], place: str, columns: Columns) -> list[str]:
+    try:
+        return columns.used(names)
+    except RowError as error:
+        raise error.at(place) from None
+
+
+def parquet_rows(file: BinaryIO, name: str, columns: Columns, on_share: Callable[[float], None]) -> Iterator[Record]:
+    """`on_share` is told the share of the rows that has been read."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = 0
+    try:
+        table = pq.ParquetFile(file, buffer_size=_PARQUET_BATCH_BYTES, pre_buffer=False)
+        used = _check_header(table.schema_arrow.names, name, columns)
+        for index in range(table.num_row_groups):
+            group = table.metadata.row_group(index)
+            # The stored size understates a column of repeated values, hence the cap.
+            rows = min(64, max(1, group.num_rows * _PARQUET_BATCH_BYTES // max(1, group.total_byte_size)))
+            for batch in table.iter_batches(rows, row_groups=[index], columns=used, use_threads=False):
+                for row in batch.to_pylist():
+                    number += 1
+                    yield Record(f"{name}, row {number}", arrow_row(row))
+                on_share(number / table.metadata.num_rows)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"{name} cannot be read as Parquet past row {number}: {error} Download or write the file again."
+        ) from None
+
+
+def arrow_row(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object the keys of all objects in its column. The nulls it fills in must not be trained."""
+    return {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
