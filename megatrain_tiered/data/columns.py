@@ -53,6 +53,9 @@ class Columns:
         self._wanted |= {name: plain_name(column) for name, column in self._mapped.items()}
         self._locate = functools.lru_cache(maxsize=256)(self._find)
 
+    def is_field(self, name: Any) -> bool:
+        return plain_name(name) in self._wanted.values()
+
     def has_layout(self, names: Iterable[Any]) -> bool:
         present = {plain_name(name) for name in names}
         return bool(self._matches({name for name, column in self._wanted.items() if column in present}))

@@ -121,6 +121,8 @@ class Encoder:
     def _pending(self, place: str, example: Text | Chat) -> _Pending:
         if isinstance(example, Text):
             pending = _Pending(place, (example.prompt or "") + example.text, example)
+            if example.prompt == "":
+                self._warn_once("%s has an empty prompt, so its completion is trained with nothing before it.", place)
         else:
             form = self._format(example)
             rendering = render_chat(example, form)
@@ -210,6 +212,8 @@ class Encoder:
         id_parts, trained_parts, done = [], [], 0
         for start, end in rendering.quoted:
             tokens = self.tokenizer.covering(encoding, start, end)
+            if self.tokenizer.added_ids.isdisjoint(encoding.ids[tokens].tolist()):
+                continue
             spelled = np.array(self.tokenizer.spell(rendering.text[start:end]), dtype=np.int64)
             id_parts += [encoding.ids[done : tokens.start], spelled]
             trained_parts += [trained[done : tokens.start], np.full(len(spelled), trained[tokens].any())]

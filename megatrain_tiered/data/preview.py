@@ -48,7 +48,11 @@ class Preview(Iterator[PreviewRow]):
         spans, start = [], 0
         for trained, run in itertools.groupby(flags):
             end = start + len(list(run))
-            spans.append((self._decode(ids[max(0, start - _CONTEXT_TOKENS) : start], ids[start:end]), trained))
+            text = self._decode(ids[max(0, start - _CONTEXT_TOKENS) : start], ids[start:end])
+            # A character whose bytes lie in two runs is shown in the second.
+            if end < len(ids):
+                text = text.rstrip("\ufffd")
+            spans.append((text, trained))
             start = end
         return spans
 

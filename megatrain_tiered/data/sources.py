@@ -147,8 +147,9 @@ def _named(item: str | os.PathLike[str]) -> Sequence[Path | _Rows]:
             dataset = load_hub_dataset(name)
             return [_Rows(name, dataset, getattr(dataset, "_fingerprint", None))]
         if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - may be absolute
-            parents = {match.parent for match in matches}
-            return [part for match in matches if match not in parents for part in _found(match)]
+            parents = {match.parent for match in matches}  # ** matches a folder as well as what is in it
+            data = [match for match in matches if match not in parents and not _NOT_DATA_NAMES.fullmatch(match.name)]
+            return [part for match in data or matches for part in _found(match)]
     except OSError as error:
         raise unreadable(path, error) from None
     if any(character in name for character in "*?["):

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from megatrain_tiered.data.columns import Columns, plain_name
+from megatrain_tiered.data.columns import Columns
 from megatrain_tiered.data.decoding import TextFile
 from megatrain_tiered.data.records import MAX_ROW_CHARACTERS, Record, RowError, too_large
 from megatrain_tiered.errors import DataError
@@ -26,6 +26,7 @@ def csv_rows(file: TextFile, columns: Columns) -> Iterator[Record]:
     width = max(index for index, name in enumerate(header) if name) + 1
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=_is_padded(header, delimiter))
+    not_rows = ([name.strip() for name in header], ["```"])  # left by joining files, and by pasting from Markdown
     while True:
         place = file.place(header_line + reader.line_num + 1)
         try:
@@ -39,9 +40,10 @@ def csv_rows(file: TextFile, columns: Columns) -> Iterator[Record]:
             ) from None
         if cells is None:
             return
-        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == [n.strip() for n in header]:
+        bare = [cell.strip() for cell in cells]
+        if not any(bare) or bare in not_rows:
             continue
-        if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+        if len(cells) < needed or any(bare[width:]):
             raise DataError(
                 f"{place}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header on line {header_line} "
                 f"names {width}. Put double quotes around a cell that holds {delimiter!r} or a line break."
@@ -61,20 +63,25 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _find_header(lines: Iterator[str], file: TextFile, columns: Columns) -> tuple[int, list[str], str]:
     """The first line that names the columns of a layout: its number, its cells and their delimiter."""
-    widest: tuple[int, list[str]] = (1, [])
+    above: dict[int, list[str]] = {}
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), 1):
         splits = {delimiter: _cells(line, delimiter) for delimiter in _DELIMITERS}
         for delimiter, cells in splits.items():
-            if columns.has_layout(cells):
-                _check_header(cells, file.place(number), columns)
-                if widest[1]:
-                    logger.info("%s is the header, so the lines above it are skipped.", file.place(number))
-                return number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER
-        names = max(([cell for cell in cells if plain_name(cell)] for cells in splits.values()), key=len)
-        if len(widest[1]) < min(len(names), 2):
-            widest = number, names
-    if widest[1]:
-        _check_header(widest[1], file.place(widest[0]), columns)
+            if not columns.has_layout(cells):
+                continue
+            # Below a line that is as wide, a lone `text` is more likely a value than a column's name.
+            if len(_check_header(cells, file.place(number), columns)) == 1 < len(cells):
+                for earlier, names in above.items():
+                    if len(names) == len(cells):
+                        _check_header(names, file.place(earlier), columns)
+            if above:
+                logger.info("%s is the header, so the lines above it are skipped.", file.place(number))
+            return number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER
+        if names := max(([cell for cell in cells if cell.strip()] for cells in splits.values()), key=len):
+            above[number] = names
+    if above:
+        likeliest = max(above, key=lambda n: (any(map(columns.is_field, above[n])), len(above[n]) > 1, -n))
+        _check_header(above[likeliest], file.place(likeliest), columns)
     raise DataError(f"{file.name} has no header in its first {_HEADER_WITHIN_LINES} lines. Name the columns in line 1.")
 
 

@@ -38,6 +38,7 @@ class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.inner = _load(folder, trust_remote_code)
         self._has_offsets = bool(getattr(self.inner, "is_fast", False))
+        self.added_ids = frozenset(self.inner.added_tokens_decoder)
         configured = _configured_stop_ids(folder)
         self.eos_id: int | None = next((i for i in (self.inner.eos_token_id, *configured) if i is not None), None)
         self.stop_ids = {self.eos_id, *configured}
@@ -71,7 +72,10 @@ class Tokenizer:
         # Behind a newline, since some tokenizers put a space at the start of a text.
         lead = self._ids("\n")
         ids = self._ids("\n" + text, split_special_tokens=True)
-        return ids[len(lead) :] if ids[: len(lead)] == lead else self._ids(text, split_special_tokens=True)
+        ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._ids(text, split_special_tokens=True)
+        if len(ids) == 1 < len(text) and ids[0] in self.added_ids:  # added, but not marked as special
+            return self.spell(text[0]) + self.spell(text[1:])
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -57,7 +57,11 @@ def as_integers(value: Any, name: str, *, allow_bool: bool = False) -> np.ndarra
     items = as_list(value, name)
     if len(items) > MAX_ROW_TOKENS:
         raise too_large(f"{MAX_ROW_TOKENS:,} tokens")
-    for kind in set(map(type, items)):
+    kinds = set(map(type, items))
+    if float in kinds:  # pandas writes 5 as 5.0
+        items = [int(item) if type(item) is float and item.is_integer() else item for item in items]
+        kinds = set(map(type, items))
+    for kind in kinds:
         if not issubclass(kind, int | np.integer) or (kind is bool and not allow_bool):
             index = next(index for index, item in enumerate(items) if type(item) is kind)
             raise RowError(f"{name}[{index}] is {shown(items[index])}, but must be a whole number.")
