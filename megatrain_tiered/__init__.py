@@ -1,1 +1,37 @@
-"""Full-precision training of language models larger than the GPU and larger than host RAM."""
+"""Full-precision training of language models larger than the GPU and larger than host RAM.
+
+The names in `__all__` are the public interface. They are imported on first use, since torch takes seconds to load.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatrain_tiered.demo import run_demo
+    from megatrain_tiered.errors import MegatrainError
+    from megatrain_tiered.interchange.exporting import export
+    from megatrain_tiered.interchange.importing import convert
+    from megatrain_tiered.report.stats import stats
+    from megatrain_tiered.store.store import Store
+    from megatrain_tiered.trainer.inputs import preview
+    from megatrain_tiered.trainer.run import TrainResult, train
+
+__all__ = ["MegatrainError", "Store", "TrainResult", "convert", "export", "preview", "run_demo", "stats", "train"]
+
+_MODULES = {
+    "MegatrainError": "errors",
+    "Store": "store.store",
+    "TrainResult": "trainer.run",
+    "convert": "interchange.importing",
+    "export": "interchange.exporting",
+    "preview": "trainer.inputs",
+    "run_demo": "demo",
+    "stats": "report.stats",
+    "train": "trainer.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -48,8 +48,9 @@ UPLOAD, DOWNLOAD, SAVE, RESTORE = "upload", "download", "save activations", "res
 DISK_WAIT = "waiting for the disk"
 
 
-def split_time(intervals: list[Interval], seconds: float) -> dict[str, float]:
-    """Share `seconds` out. Each moment counts once, for the first of computing, disk and copies that was going on."""
+def split_time(intervals: list[Interval], start: float, stop: float) -> dict[str, float]:
+    """Share the time out. Each moment counts once, for the first of computing, disk and copies that was going on."""
+    intervals = [interval for interval in intervals if interval.stop > start]
     tracks: set[str] = set()
     shares: dict[str, float] = {}
     for name, more in (
@@ -60,7 +61,7 @@ def split_time(intervals: list[Interval], seconds: float) -> dict[str, float]:
         tracks |= more
         covered = _covered([(interval.start, interval.stop) for interval in intervals if interval.track in tracks])
         shares[name] = max(0.0, covered - sum(shares.values()))
-    return shares | {"other_seconds": max(0.0, seconds - sum(shares.values()))}
+    return shares | {"other_seconds": max(0.0, stop - start - sum(shares.values()))}
 
 
 def _covered(spans: list[tuple[float, float]]) -> float:

@@ -9,10 +9,10 @@ between the micro-batches, so that neither a late chunk nor a long queue of kern
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum, auto
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatrain_tiered.chunks import (
     ACTIVATION,
@@ -76,6 +76,14 @@ class Scheduler:
         self.head = len(units) - 1
         self.lowest_trained = next(index for index, unit in enumerate(units) if unit.trained)
         self._transfers: dict[tuple[Action, int], list[Operation]] = {}
+
+    def to_json(self) -> dict[str, Any]:
+        units = [astuple(unit) for unit in self.units]
+        return {"units": units, "chunk_bytes": self.chunk_bytes, "item_bytes": self.item_bytes, "tied": self.tied}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Scheduler":
+        return cls(**(document | {"units": [UnitShape(*unit) for unit in document["units"]]}))
 
     def units_of(self, stage: int) -> tuple[int, ...]:
         """The units in the stage's buffer, in order. A tied head borrows the embedding."""

@@ -1,0 +1,102 @@
+"""Which sequences make up each step, and how they are cut into micro-batches.
+
+The order is a function of the seed and the step alone, so resuming needs nothing but the step.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatrain_tiered.data.dataset import Dataset, Row
+from megatrain_tiered.quantities import ceil_div
+
+_LEAST_FILL = 0.75  # of an automatic micro-batch; the rest is padding
+_UNTRAINED = -100
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    input_ids: np.ndarray  # (sequences, length), padded on the right
+    lengths: np.ndarray  # of each sequence, without padding
+    places: np.ndarray  # in the flattened input_ids, the tokens whose successor is trained on
+    targets: np.ndarray  # those successors
+    documents: tuple[int, ...] | None = None  # if isolated documents are packed into one sequence, their lengths
+
+    @classmethod
+    def padded(cls, rows: Sequence[Row]) -> "MicroBatch":
+        lengths = np.array([len(row.input_ids) for row in rows])
+        input_ids = np.zeros((len(rows), lengths.max()), dtype=np.int64)
+        following = np.full_like(input_ids, _UNTRAINED)
+        for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            input_ids[index, :length] = row.input_ids
+            following[index, : length - 1] = row.labels[1:]
+        places = np.flatnonzero(following != _UNTRAINED)
+        return cls(input_ids, lengths, places, following.ravel()[places])
+
+    @classmethod
+    def joined(cls, rows: Sequence[Row]) -> "MicroBatch":
+        input_ids = np.concatenate([row.input_ids for row in rows])
+        following = np.concatenate([np.append(row.labels[1:], _UNTRAINED) for row in rows])
+        places = np.flatnonzero(following != _UNTRAINED)
+        documents = tuple(length for row in rows for length in row.document_lengths)
+        return cls(input_ids[None], np.array([len(input_ids)]), places, following[places], documents)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A micro-batch has `sequences` rows if that is given. Otherwise it has up to `tokens`, but at least one row."""
+
+    sequences: int | None
+    tokens: int
+    isolated: bool = False
+
+    def split(self, rows: Sequence[Row]) -> list[MicroBatch]:
+        """Rows of like length go together, so that little compute goes to padding."""
+        groups: list[list[Row]] = []
+        used = 0
+        for row in sorted(rows, key=lambda row: -len(row.input_ids)):
+            used += len(row.input_ids)
+            if not groups or not self._has_room(groups[-1], used):
+                groups.append([])
+                used = len(row.input_ids)
+            groups[-1].append(row)
+        return [(MicroBatch.joined if self.isolated else MicroBatch.padded)(group) for group in groups]
+
+    def most_tokens(self, lengths: np.ndarray, batch_size: int) -> tuple[int, int]:
+        """Upper bounds, padding included, for a micro-batch and for a step of sequences with these lengths."""
+        longest = np.sort(np.partition(lengths, max(0, len(lengths) - batch_size))[-batch_size:]).astype(np.int64)[::-1]
+        if self.sequences:
+            groups = np.split(longest, range(self.sequences, len(longest), self.sequences))
+            sizes = [int(group[0]) * len(group) for group in groups]
+            return sizes[0], sum(sizes)
+        step = min(int(longest[0]) * len(longest), math.ceil(longest.sum() / _LEAST_FILL))
+        return min(step, max(self.tokens, int(longest[0]))), step
+
+    def _has_room(self, group: list[Row], used: int) -> bool:
+        if self.sequences:
+            return len(group) < self.sequences
+        size = used if self.isolated else len(group[0].input_ids) * (len(group) + 1)
+        return size <= self.tokens and used >= _LEAST_FILL * size
+
+
+class Batches:
+    """The last batch of an epoch may be short. `seed` is None for the order of the data."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int | None) -> None:
+        self.dataset, self._batch_size, self._seed = dataset, batch_size, seed
+        self.steps_per_epoch = ceil_div(len(dataset), batch_size)
+        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def rows(self, step: int) -> list[Row]:
+        """The sequences of `step`, counted from 1."""
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        indices = np.arange(batch * self._batch_size, min((batch + 1) * self._batch_size, len(self.dataset)))
+        if self._seed is not None:
+            if epoch != self._epoch:
+                # RandomState, since numpy promises that its stream never changes, and resuming relies on that.
+                self._epoch = epoch
+                self._order = np.random.RandomState([self._seed, epoch]).permutation(len(self.dataset))
+            indices = self._order[indices]
+        return [self.dataset[int(index)] for index in indices]

@@ -1,0 +1,110 @@
+"""Streams of device work, ordered against each other by the buffers that they read and write.
+
+On a GPU a lane is a CUDA stream. On the CPU work happens as it is issued, so there is nothing to wait for.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from megatrain_tiered.counters import COMPUTE, DOWNLOAD, RESTORE, SAVE, UPDATE, UPLOAD, Interval
+
+
+class Guarded:
+    """Device memory that several lanes use, with the last event of each lane that wrote it or read it."""
+
+    def __init__(self) -> None:
+        self.written: dict[Lane, Any] = {}
+        self.read: dict[Lane, Any] = {}
+
+
+class _Moment(float):
+    """An event on the CPU: the time at which it happened."""
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Lane:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.last: Any = None  # the event that ends the latest work
+        self.spans: list[tuple[str, Any, Any]] = []
+
+    @contextmanager
+    def run(
+        self, label: str, *, reads: Iterable[Guarded] = (), writes: Iterable[Guarded] = (), after: Iterable[Any] = ()
+    ) -> Iterator[None]:
+        """Issue work that starts once other lanes are done with its buffers, and the events in `after` are past."""
+        reads, writes = list(reads), list(writes)
+        earlier = [each.written for each in reads + writes] + [each.read for each in writes]
+        events = [event for uses in earlier for lane, event in uses.items() if lane is not self]
+        self._wait({id(event): event for event in (*events, *after) if event is not None}.values())
+        with self._current():
+            start = self._mark()
+            yield
+            self.last = self._mark()
+        self.spans.append((label, start, self.last))
+        for each in reads:
+            each.read[self] = self.last
+        for each in writes:
+            each.written[self] = self.last
+
+    def _wait(self, events: Iterable[Any]) -> None:
+        pass
+
+    def _current(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _mark(self) -> Any:
+        return _Moment(time.perf_counter())
+
+
+class _CudaLane(Lane):
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__(name)
+        # The update's short kernels pace the copies, so they must not queue behind a layer's long ones.
+        self._stream = torch.cuda.Stream(device, priority=-1 if name == UPDATE else 0)
+
+    def _wait(self, events: Iterable[Any]) -> None:
+        for event in events:
+            self._stream.wait_event(event)
+
+    def _current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream)
+
+    def _mark(self) -> Any:
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True, blocking=True))
+
+
+class Lanes:
+    """Activations have lanes of their own. They wait for compute, and would hold up the state queued behind them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.overlapped = device, device.type == "cuda"
+        names = (COMPUTE, UPDATE, UPLOAD, DOWNLOAD, SAVE, RESTORE)
+        self._all = [_CudaLane(name, device) if self.overlapped else Lane(name) for name in names]
+        self.compute, self.update, self.upload, self.download, self.save, self.restore = self._all
+
+    def synchronize(self) -> None:
+        if self.overlapped:
+            torch.cuda.synchronize(self.device)
+
+    def take_intervals(self) -> list[Interval]:
+        """Wait for all work, and return when each piece of it ran, since the last call."""
+        self.synchronize()
+        now = self.compute._mark()
+        now.synchronize()
+        clock = time.perf_counter()
+
+        def moment(event: Any) -> float:
+            return clock - event.elapsed_time(now) / 1000 if self.overlapped else float(event)
+
+        intervals = []
+        for lane in self._all:
+            intervals += [Interval(lane.name, label, moment(start), moment(stop)) for label, start, stop in lane.spans]
+            lane.spans.clear()
+        return intervals

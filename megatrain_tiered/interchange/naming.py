@@ -1,0 +1,88 @@
+"""Names and shapes on disk against those in memory: prefixes, renamings, fused experts.
+
+This is the only file that uses transformers' internal conversion code. The tests compare it with save_pretrained.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from megatrain_tiered.errors import ModelError
+from megatrain_tiered.interchange.lazy import LazyTensor
+from megatrain_tiered.model.skeleton import first_line
+
+
+@dataclass
+class Matched:
+    """`tensors` is by name in memory. The others are by name on disk."""
+
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    source_names: dict[str, str] = field(default_factory=dict)  # for those of `tensors` that were only renamed
+    unknown: dict[str, LazyTensor] = field(default_factory=dict)
+
+
+def match(model: Any, source: Mapping[str, LazyTensor]) -> Matched:
+    """Sort the source's tensors as from_pretrained would, without reading any."""
+    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+
+    matched = Matched()
+    groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for key in sorted(source, key=dot_natural_key):  # or expert 10 would come before expert 2
+        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name not in state:
+            matched.unknown[key] = source[key]
+        elif pattern is None:
+            matched.tensors[name], matched.source_names[name] = source[key], key
+        else:
+            groups[name].append((key, pattern))
+
+    def convert(first: str, real: bool) -> dict[str, torch.Tensor]:
+        converter = deepcopy(by_pattern[groups[first][0][1]])
+        for key, pattern in groups[first]:
+            converter.add_tensor(first, key, pattern, source[key].load() if real else source[key].meta())
+        try:
+            results = converter.convert(first, model=model, config=model.config)
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(
+                f"The source's parts of {first} do not fit together ({first_line(error)}). Download the model again."
+            ) from error
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+    def load(first: str, name: str) -> torch.Tensor:
+        return convert(first, real=True)[name]
+
+    for first in groups:
+        for name, like in convert(first, real=False).items():
+            matched.tensors[name] = LazyTensor.whole(like, partial(load, first, name))
+    return matched
+
+
+def saved_names(model: Any) -> dict[str, str]:
+    """For each tensor that save_pretrained writes unchanged, the name that it writes."""
+    state = {name: torch.empty_like(value, device="meta") for name, value in model.state_dict().items()}
+    names = {id(value): name for name, value in state.items()}
+    return {names[id(value)]: saved for saved, value in revert(model, state).items() if id(value) in names}
+
+
+def revert(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """These tensors, named and cut as save_pretrained writes them."""
+    return revert_weight_conversion(model, tensors)

@@ -1,0 +1,146 @@
+"""Causal attention that never holds a full score matrix or a full mask, registered with transformers.
+
+transformers builds no mask for an implementation that registers none, and passes what sets a model apart as arguments:
+a sliding window, a softcap on the scores, attention sinks. Padding is on the right, where causality hides it.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import dropout as drop
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from megatrain_tiered.errors import ModelError
+
+STREAMED, EAGER = "megatrain_tiered", "eager"
+BLOCK_SCORES = {"cpu": 1 << 22, "cuda": 1 << 26}
+"""The most scores that exist at once where no fused kernel applies."""
+
+# Not cuDNN: it builds a plan for each new length, which takes time and host memory without bound.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The documents that are packed into a single sequence."""
+
+    lengths: tuple[int, ...]
+    offsets: torch.Tensor
+
+    @classmethod
+    def of(cls, lengths: tuple[int, ...], device: torch.device) -> "Documents":
+        return cls(lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device))
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    scale: float
+    dropout: float
+    window: int | None
+    softcap: float | None
+    sinks: torch.Tensor | None
+
+
+def register() -> None:
+    AttentionInterface.register(STREAMED, attend)
+
+
+def attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    documents: Documents | None = None,
+    **ignored: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes (batch, heads, length, width) and returns (batch, length, heads, width), as transformers expects."""
+    if attention_mask is not None or not getattr(module, "is_causal", True):
+        raise ModelError(f"{type(module).__name__} is not causal attention, or has a mask of its own.")
+    longest = max(documents.lengths) if documents else query.shape[2]
+    window = sliding_window if sliding_window and sliding_window < longest else None
+    scoring = _Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, window, softcap, s_aux)
+    if (documents or window) and not dropout and not softcap and s_aux is None and _has_flash(query, value):
+        return _varlen(query, key, value, scoring, documents), None
+    if documents:
+        parts = zip(*(each.split(list(documents.lengths), dim=2) for each in (query, key, value)), strict=True)
+        return torch.cat([_causal(q, k, v, scoring).transpose(1, 2) for q, k, v in parts], dim=1), None
+    return _causal(query, key, value, scoring).transpose(1, 2).contiguous(), None
+
+
+def _has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
+    width = query.shape[-1]
+    fits = width == value.shape[-1] and width % 8 == 0 and width <= 256
+    return fits and query.is_cuda and query.dtype == torch.bfloat16
+
+
+def _repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+    batch, shared, length, width = tensor.shape
+    return tensor[:, :, None].expand(batch, shared, heads // shared, length, width).flatten(1, 2)
+
+
+def _varlen(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: _Scoring, documents: Documents | None
+) -> torch.Tensor:
+    batch, heads, length, _ = query.shape
+    if documents:
+        offsets, longest = documents.offsets, max(documents.lengths)
+    else:
+        offsets, longest = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length, length
+    q, k, v = (_repeat_heads(each, heads).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    reach = scoring.window - 1 if scoring.window else -1
+    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scoring.scale, window_size=(reach, 0))
+    assert isinstance(output, torch.Tensor)
+    return output.unflatten(0, (batch, length))
+
+
+def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: _Scoring) -> torch.Tensor:
+    batch, heads, length, _ = query.shape
+    fused = not (scoring.window or scoring.softcap) and scoring.sinks is None
+    if not (fused and _has_flash(query, value)):  # only the flash kernel takes grouped heads
+        key, value = _repeat_heads(key, heads), _repeat_heads(value, heads)
+    if fused:
+        with sdpa_kernel(_KERNELS):
+            return scaled_dot_product_attention(
+                query,
+                key,
+                value,
+                dropout_p=scoring.dropout,
+                is_causal=True,
+                scale=scoring.scale,
+                enable_gqa=key.shape[1] < heads,
+            )
+    rows = max(16, BLOCK_SCORES[query.device.type] // (batch * heads * length))
+    blocks = []
+    for start in range(0, length, rows):
+        keys = slice(max(0, start - scoring.window + 1) if scoring.window else 0, start + rows)
+        inputs = (query[:, :, start : start + rows], key[:, :, keys], value[:, :, keys], scoring)
+        blocks.append(checkpoint(_block, *inputs, use_reentrant=False) if torch.is_grad_enabled() else _block(*inputs))
+    return torch.cat(blocks, dim=2)
+
+
+def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: _Scoring) -> torch.Tensor:
+    """The queries are at the last positions of the keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    scores = (query @ key.mT).float() * scoring.scale
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+    if scoring.window:
+        visible = visible.triu(keys - queries - scoring.window + 1)
+    scores = scores.masked_fill(~visible, float("-inf"))
+    if scoring.sinks is not None:  # one more score for each head, with no value behind it
+        scores = torch.cat([scores, scoring.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    return drop(scores.softmax(dim=-1)[..., :keys], scoring.dropout).to(value.dtype) @ value

@@ -1,0 +1,197 @@
+"""Before an architecture is trusted, a shrunken copy is run stage by stage and compared with plain autograd."""
+
+import copy
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from megatrain_tiered.errors import MegatrainError, ModelError
+from megatrain_tiered.model.attention import EAGER, STREAMED, Documents
+from megatrain_tiered.model.loss import RouterLoss
+from megatrain_tiered.model.skeleton import auto_class, build_skeleton, first_line, set_buffer
+from megatrain_tiered.model.stages import StagedModel, Weights
+from megatrain_tiered.model.units import group_parameters
+
+logger = logging.getLogger(__name__)
+
+TESTED = frozenset({
+    "cohere", "deepseek_v3", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "llama",
+    "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen3_moe", "qwen3_next",
+})  # fmt: skip
+"""The test suite compares these with transformers, so they need no probe."""
+
+_TOLERANCE = 1e-4  # rounding in fp32 stays under 1e-5
+_MOST_PARAMETERS = 200_000_000
+_VOCABULARY, _LENGTHS = 128, (24, 17)
+_SMALL = {  # by the name of a config's entry
+    r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|^d_ff$": 32,
+    r"^vocab_size": _VOCABULARY,
+    r"^(sliding_window|window_size|attention_chunk_size)$": 8,
+    r"^(pad|bos|eos)_token_id$": 0,
+    r"dropout|pdrop|jitter": 0,
+}
+
+
+def choose_attention(config: Any, *, trust_remote_code: bool) -> str:
+    """The attention with which the model trains correctly stage by stage. Raises ModelError if there is none."""
+    if config.model_type in TESTED and not (trust_remote_code and getattr(config, "auto_map", None)):
+        return STREAMED
+    with _trial(config, "cannot be checked, since a shrunken copy does not run in plain transformers"):
+        small, reference = _reference(config, trust_remote_code)
+        input_ids = torch.randint(1, _VOCABULARY, (len(_LENGTHS), max(_LENGTHS)))
+        real = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
+        labels = input_ids.masked_fill(~real, -100)
+        loss = reference(input_ids=input_ids, attention_mask=real.long(), labels=labels, use_cache=False).loss
+        loss.backward()
+
+    def compare(attention: str) -> None:
+        with _trial(config, "is not supported: it does not run one layer at a time"):
+            staged, weights = _staged_copy(small, reference, attention, trust_remote_code)
+            found = _staged_loss(staged, RouterLoss.of(staged, small), weights, input_ids, real)
+            found.backward()
+        named = list(reference.named_parameters())
+        expected = _flat([parameter.grad for _, parameter in named], named)
+        gradient = _flat([weights[name].grad if name in weights else None for name, _ in named], named)
+        for what, error in (("loss", _error(found, loss)), ("gradient", _error(gradient, expected))):
+            if not error <= _TOLERANCE:
+                raise ModelError(
+                    f"A {config.model_type} model is not supported: run one layer at a time, a shrunken copy's {what} "
+                    f"differs from plain autograd's by {error:.1e}."
+                )
+
+    try:
+        compare(STREAMED)
+    except ModelError:
+        compare(EAGER)
+        logger.warning(
+            "%s trains with its own eager attention, whose memory grows with the square of --max-length.",
+            config.model_type,
+        )
+        return EAGER
+    return STREAMED
+
+
+@torch.no_grad()
+def check_isolation(config: Any, attention: str, *, trust_remote_code: bool) -> None:
+    """Raise ModelError unless packed documents give the logits that they give alone."""
+    with _trial(config, "cannot use --packing isolated: a shrunken copy does not run on packed documents"):
+        staged, weights = _staged_copy(*_reference(config, trust_remote_code), attention, trust_remote_code)
+        input_ids = torch.randint(1, _VOCABULARY, (1, sum(_LENGTHS)))
+        packed = _logits(staged, weights, input_ids, Documents.of(_LENGTHS, staged.device))
+        alone = torch.cat([_logits(staged, weights, part) for part in input_ids.split(list(_LENGTHS), dim=1)])
+    if not _error(packed, alone) <= _TOLERANCE:
+        raise ModelError(
+            f"A {config.model_type} model cannot use --packing isolated: its tokens would see earlier documents. "
+            "Use --packing off, or --packing concat if that is intended."
+        )
+
+
+def shrink(config: Any) -> Any:
+    """A config with the same kinds of layers, and heads of the same width, but little else of its size."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    entries, depth = text.to_dict(), text.num_hidden_layers
+    per_layer = {key: value for key, value in entries.items() if isinstance(value, list) and len(value) == depth}
+    first_of_each = [value.index(kind) for value in per_layer.values() for kind in value]
+    kept = min(depth, max(3, *first_of_each, entries.get("first_k_dense_replace") or 0) + 1)
+    changes = {"num_hidden_layers": kept} | {key: value[:kept] for key, value in per_layer.items()}
+    heads = getattr(text, "num_attention_heads", None)
+    if heads and heads > 4 and text.hidden_size % heads == 0:
+        changes |= {"num_attention_heads": 4, "hidden_size": 4 * text.hidden_size // heads}
+        for key in ("num_key_value_heads", "num_kv_heads"):
+            if entries.get(key):
+                changes[key] = 4 if entries[key] == heads else min(2, entries[key])
+        if entries.get("word_embed_proj_dim") == text.hidden_size:
+            changes["word_embed_proj_dim"] = changes["hidden_size"]
+    for pattern, small in _SMALL.items():
+        numbers = {key: value for key, value in entries.items() if type(value) in (int, float) and value > small}
+        changes |= {key: type(value)(small) for key, value in numbers.items() if re.search(pattern, key)}
+    for key, value in changes.items():
+        setattr(text, key, value)
+    for key in ("num_hidden_layers", "depth"):
+        if hasattr(getattr(config, "vision_config", None), key):
+            setattr(config.vision_config, key, 1)
+    return config
+
+
+@contextmanager
+def _trial(config: Any, verdict: str) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        try:
+            yield
+        except MegatrainError:
+            raise
+        except Exception as error:  # the model's own code, which can fail in any way
+            raise ModelError(f"A {config.model_type} model {verdict} ({first_line(error)}).") from error
+
+
+def _reference(config: Any, trust_remote_code: bool) -> tuple[Any, Any]:
+    small = shrink(config)
+    options = {"dtype": torch.float32, "attn_implementation": EAGER, "trust_remote_code": trust_remote_code}
+    with torch.device("meta"):
+        size = auto_class(small).from_config(copy.deepcopy(small), **options).num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"it still has {size:,} parameters")
+    model = auto_class(small).from_config(copy.deepcopy(small), **options).train()
+    with torch.no_grad():
+        for parameter in model.parameters():  # zeros and ones would hide mistakes
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    return small, model
+
+
+def _staged_copy(config: Any, reference: Any, attention: str, trust_remote_code: bool) -> tuple[StagedModel, Weights]:
+    skeleton = build_skeleton(config, torch.float32, attention=attention, trust_remote_code=trust_remote_code)
+    state = reference.state_dict()
+    for name, _ in list(skeleton.named_buffers()):
+        if name in state:
+            set_buffer(skeleton, name, state[name])
+    staged = StagedModel(skeleton, torch.device("cpu"))
+    skeleton.train()
+    weights = {}
+    for tensors in group_parameters(staged).values():
+        for tensor in tensors:
+            weights |= dict.fromkeys((tensor.name, *tensor.aliases), state[tensor.name].clone().requires_grad_())
+    return staged, weights
+
+
+def _logits(
+    staged: StagedModel, weights: Weights, input_ids: torch.Tensor, documents: Documents | None = None
+) -> torch.Tensor:
+    """Each stage gets only its own weights, and gradient flows only through the hidden state, as in training."""
+
+    def only(names: list[str]) -> Weights:
+        return {name: weights[name] for name in names}
+
+    with torch.no_grad():
+        _, calls = staged.embed(only(staged.embedding_names), input_ids, documents)
+    hidden, _ = staged.embed(only(staged.embedding_names), input_ids, documents)
+    for index, call in enumerate(calls):
+        hidden = staged.layer(index, only(staged.layer_names(index)), hidden, call)
+    return staged.logits(only(staged.head_names), hidden.flatten(0, 1))
+
+
+def _staged_loss(
+    staged: StagedModel, router: RouterLoss | None, weights: Weights, input_ids: torch.Tensor, real: torch.Tensor
+) -> torch.Tensor:
+    if router:
+        with torch.no_grad():
+            _logits(staged, weights, input_ids)
+        router.count(real.flatten().float())
+    logits = _logits(staged, weights, input_ids).unflatten(0, input_ids.shape)
+    loss = cross_entropy(logits[:, :-1][real[:, 1:]], input_ids[:, 1:][real[:, 1:]])
+    return loss + sum(router.terms(real.flatten().float()) if router else [])
+
+
+def _flat(gradients: list[torch.Tensor | None], named: list[tuple[str, torch.Tensor]]) -> torch.Tensor:
+    pairs = zip(gradients, named, strict=True)
+    return torch.cat([(torch.zeros_like(like) if each is None else each).flatten() for each, (_, like) in pairs])
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((found - expected).norm() / expected.norm()).item()

@@ -1,0 +1,62 @@
+"""Sharing out host memory: the runtime and the computation come first, and the cache gets the rest."""
+
+from dataclasses import dataclass
+
+from megatrain_tiered.errors import BudgetError
+from megatrain_tiered.quantities import MIB, format_size, size_flag
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS
+
+DEFAULT_SHARE = 0.9
+_JITTER_BYTES = 32 * MIB  # the runtime differs a little from one start to the next, and a suggested size must work
+
+
+@dataclass(frozen=True)
+class HostBudget:
+    given_bytes: int | None  # --host-memory
+    usable_bytes: int  # what the machine and the cgroup have
+    cache_bytes: int | None  # --cache-size
+    chunk_bytes: int
+
+    def __post_init__(self) -> None:
+        smallest = SMALLEST_CACHE_SLOTS * self.chunk_bytes
+        if self.cache_bytes is not None and self.cache_bytes < smallest:
+            raise BudgetError(
+                f"--cache-size {size_flag(self.cache_bytes)} is below the smallest cache for this store, "
+                f"{SMALLEST_CACHE_SLOTS} chunks of {format_size(self.chunk_bytes)}. "
+                f"Raise it to {size_flag(smallest)} or more."
+            )
+
+    @property
+    def limit_bytes(self) -> int:
+        return int(DEFAULT_SHARE * self.usable_bytes) if self.given_bytes is None else self.given_bytes
+
+    def least_slots(self, useful_slots: int) -> int:
+        wanted = SMALLEST_CACHE_SLOTS if self.cache_bytes is None else self.cache_bytes // self.chunk_bytes
+        return min(wanted, useful_slots)
+
+    def slots(self, *, runtime_bytes: int, compute_bytes: int, useful_slots: int) -> int:
+        """The slots of the cache, never more than it has a use for. Raises BudgetError if too few fit."""
+        least = self.least_slots(useful_slots)
+        fitting = (self.limit_bytes - runtime_bytes - compute_bytes) // self.chunk_bytes
+        if fitting < least:
+            raise BudgetError(self._refusal(runtime_bytes, compute_bytes, least * self.chunk_bytes))
+        return min(fitting, useful_slots) if self.cache_bytes is None else least
+
+    def _refusal(self, runtime_bytes: int, compute_bytes: int, cache_bytes: int) -> str:
+        needed = runtime_bytes + compute_bytes + cache_bytes
+        parts = [f"{format_size(runtime_bytes)} runtime"]
+        parts += [f"{format_size(compute_bytes)} to compute on the CPU"] if compute_bytes else []
+        parts += [f"{format_size(cache_bytes)} {'smallest cache' if self.cache_bytes is None else 'cache'}"]
+        levers = ["--cache-size"] * (self.cache_bytes is not None)
+        levers += ["--max-length", "--batch-size", "--micro-batch-size"] * bool(compute_bytes)
+        other = f", or lower {' or '.join(levers)}" if levers else ""
+        needs = f"the {format_size(needed)} this run needs ({', '.join(parts)})"
+        if self.given_bytes is None:
+            return (
+                f"The default --host-memory, {DEFAULT_SHARE:.0%} of the {format_size(self.usable_bytes)} that is free, "
+                f"is below {needs}. Free some memory{other}."
+            )
+        return (
+            f"--host-memory {size_flag(self.given_bytes)} is below {needs}. "
+            f"Raise it to {size_flag(needed + _JITTER_BYTES)} or more{other}."
+        )

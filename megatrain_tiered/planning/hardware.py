@@ -1,0 +1,93 @@
+"""What this machine has: its device and its memory."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from megatrain_tiered.errors import BudgetError, OptionError
+from megatrain_tiered.quantities import format_size
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        why = "PyTorch finds no GPU" if torch.version.cuda else f"PyTorch {torch.__version__} is built without CUDA"
+        raise OptionError(f"--device cuda cannot work: {why}. Use --device cpu.")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", _text(Path("/proc/cpuinfo"))))
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    """Not getrusage, whose figure is inherited from the process that started this one."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", _text(Path("/proc/self/status")))
+    return int(found[1]) * 1024 if found else resident_bytes()
+
+
+def usable_host_bytes(root: Path = Path("/")) -> int:
+    """How large this process could grow: by free RAM, and by the limit of each cgroup that it is in."""
+    own = psutil.Process().memory_info()
+    private = own.rss - getattr(own, "shared", 0)
+    return min([psutil.virtual_memory().available + private, *(room + private for room in _cgroup_room(root))])
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    """The limit less what cannot be reclaimed, for each cgroup above this process, in version 1 or 2."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "":
+            mount, limit_file, used = root / "sys/fs/cgroup", "memory.max", "anon|shmem"
+        elif "memory" in controllers.split(","):
+            mount, limit_file, used = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss|total_shmem"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (mount / each for each in (group, *group.parents)):
+            if (limit := _text(folder / limit_file).strip()).isdigit():
+                counts = re.findall(rf"^(?:{used}) (\d+)$", _text(folder / "memory.stat"), re.MULTILINE)
+                yield int(limit) - sum(map(int, counts))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@contextmanager
+def gpu_limit(device: torch.device, given_bytes: int | None) -> Iterator[int]:
+    """Hold torch's allocator to `given_bytes`, and yield what it can have. Running out becomes a BudgetError."""
+    if device.type != "cuda":
+        yield 0
+        return
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    usable_bytes = min(free_bytes + torch.cuda.memory_reserved(device), total_bytes if given_bytes is None else given_bytes)
+    previous = torch.cuda.get_per_process_memory_fraction(device)
+    if given_bytes is not None:
+        torch.cuda.set_per_process_memory_fraction(min(1.0, given_bytes / total_bytes), device)
+    try:
+        yield usable_bytes
+    except torch.OutOfMemoryError as error:
+        more = "" if given_bytes is None else ", or raise --gpu-memory"
+        raise BudgetError(
+            f"The GPU ran out of its {format_size(usable_bytes)}. "
+            f"Lower --micro-batch-size, --max-length or --batch-size{more}."
+        ) from error
+    finally:
+        torch.cuda.set_per_process_memory_fraction(previous, device)

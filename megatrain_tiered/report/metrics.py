@@ -1,0 +1,68 @@
+"""The files in which a run reports on itself. Other processes may read them at any time."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatrain_tiered.store import files
+
+METRICS, STATUS, TIMELINE = "metrics.jsonl", "status.json", "timeline.json"
+
+
+def _lines(store: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each step with the offset at which its line ends. A line that a crash tore, and all after it, are left out."""
+    if not (store / METRICS).exists():
+        return
+    with (store / METRICS).open("rb") as file:
+        end = 0
+        for line in file:
+            try:
+                metrics = json.loads(line)
+            except ValueError:
+                return
+            if not line.endswith(b"\n") or not isinstance(metrics, dict) or not isinstance(metrics.get("step"), int):
+                return
+            end += len(line)
+            yield metrics, end
+
+
+def read_metrics(store: Path) -> Iterator[dict[str, Any]]:
+    return (metrics for metrics, _ in _lines(store))
+
+
+def cut_metrics(store: Path, step: int) -> None:
+    """Drop the steps after `step`, which are about to be done again."""
+    with files.explained("write", store / METRICS):
+        end = max((end for metrics, end in _lines(store) if metrics["step"] <= step), default=0)
+        with (store / METRICS).open("ab") as file:
+            file.truncate(end)
+
+
+def append_metrics(store: Path, metrics: dict[str, Any]) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
+    with files.explained("write", store / METRICS), (store / METRICS).open("a") as file:
+        file.write(json.dumps(plain) + "\n")
+
+
+def sync_metrics(store: Path) -> None:
+    with files.explained("write", store / METRICS):
+        files.sync(store / METRICS)
+        files.sync(store)
+
+
+def replace_json(path: Path, document: Any) -> None:
+    draft = path.with_name(f".{path.name}")
+    with files.explained("write", path):
+        draft.write_text(json.dumps(document))
+        draft.replace(path)
+
+
+def read_json(path: Path) -> Any:
+    """None if it is not there or was lost in a crash. These files are not synced, and no run depends on them."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None

@@ -1,0 +1,77 @@
+"""stats: a run's metrics, added up."""
+
+import os
+from collections import Counter, defaultdict
+from typing import Any
+
+from megatrain_tiered.chunks import ITEM_BYTES, SPILLS
+from megatrain_tiered.counters import hit_rate
+from megatrain_tiered.quantities import format_size
+from megatrain_tiered.report.metrics import STATUS, read_json, read_metrics
+from megatrain_tiered.store.store import Store
+
+TIMES = ("compute_seconds", "disk_wait_seconds", "copy_wait_seconds", "other_seconds")
+_SUMS = ("tokens", "seconds", "disk_read_bytes", "disk_write_bytes", *TIMES)
+_BYTES = ("hit_bytes", "miss_bytes", "read_bytes", "write_bytes")
+_FROM_STATUS = ("total_steps", "device", "compute_dtype", "io", "cache_policy", "full_cache_bytes", "host_limit_bytes")
+
+
+def stats(store: str | os.PathLike[str]) -> dict[str, Any]:
+    """Hit rates, traffic and time over all the steps so far. It takes no lock, so it works during a run."""
+    opened = Store.open(store)
+    status = read_json(opened.path / STATUS) or {}
+    totals: dict[str, float] = dict.fromkeys(_SUMS, 0)
+    peaks = {"peak_host_bytes": 0, "peak_gpu_bytes": 0}
+    planes: dict[str, Counter[str]] = defaultdict(Counter)
+    last: dict[str, Any] = {}
+    skipped, eval_loss = 0, None
+    for last in read_metrics(opened.path):
+        totals = {key: value + last.get(key, 0) for key, value in totals.items()}
+        peaks = {key: max(value, last.get(key, 0)) for key, value in peaks.items()}
+        skipped += last.get("skipped", False)
+        eval_loss = last.get("eval_loss", eval_loss)
+        for plane, counts in last.get("planes", {}).items():
+            planes[plane].update(counts)
+    overall = sum(planes.values(), Counter[str]())
+    result = {
+        "parameters": opened.layout.parameters,
+        "steps": last.get("step", 0),
+        "skipped_steps": skipped,
+        "checkpoints": opened.steps(),
+        "loss": last.get("loss"),
+        "eval_loss": eval_loss,
+        **{key: status.get(key) for key in _FROM_STATUS},
+        "cache_bytes": status.get("cache_bytes", 0),
+        "cache_hit_rate": hit_rate(overall["hit_bytes"], overall["miss_bytes"]),
+        "planes": {
+            plane: {key: planes[plane][key] for key in _BYTES}
+            | {"hit_rate": hit_rate(planes[plane]["hit_bytes"], planes[plane]["miss_bytes"])}
+            for plane in (*ITEM_BYTES, *SPILLS)
+        },
+        "tokens_per_second": totals["tokens"] / totals["seconds"] if totals["seconds"] else 0.0,
+        **totals,
+        **peaks,
+        **{f"{part}_{key}": status.get(part, {}).get(key, 0) for part in BESIDE_STEPS for key in BESIDE_KEYS},
+    }
+    return result | {"bottleneck": _bottleneck(result)}
+
+
+BESIDE_STEPS = ("checkpoint", "evaluation")
+BESIDE_KEYS = ("seconds", "read_bytes", "write_bytes")
+
+
+def _bottleneck(result: dict[str, Any]) -> str:
+    if not result["seconds"]:
+        return "No step has been trained yet."
+    largest = max(TIMES, key=result.__getitem__)
+    share = f"{result[largest] / result['seconds']:.0%} of the time"
+    if largest == "compute_seconds":
+        return f"The bottleneck is compute, with {share}."
+    if largest == "copy_wait_seconds":
+        return f"The bottleneck is copying between the cache and the device, with {share}; raise --batch-size."
+    if largest == "other_seconds":
+        return f"The bottleneck is the host's own bookkeeping, with {share}; raise --batch-size."
+    if result["full_cache_bytes"] and result["cache_bytes"] >= result["full_cache_bytes"]:
+        return f"The bottleneck is the disk, with {share}, but only while the cache first fills."
+    enough = f" ({format_size(result['full_cache_bytes'])} would hold everything)" if result["full_cache_bytes"] else ""
+    return f"The bottleneck is the disk, with {share}; raise --batch-size, or give the cache more memory{enough}."

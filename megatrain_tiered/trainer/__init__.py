@@ -1,0 +1,1 @@
+"""The run: batches, steps, evaluation, checkpoints and signals."""

@@ -1,0 +1,65 @@
+"""What a checkpoint remembers of its run, and whether a command may resume that run."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from megatrain_tiered.config import TrainOptions, flag
+from megatrain_tiered.errors import OptionError
+
+logger = logging.getLogger(__name__)
+
+_FIXED_BESIDES_OPTIMIZER = ("batch_size", "seed", "no_shuffle", "freeze", "packing")
+_SHAPING_DATA = ("max_length", "long_rows", "chat_template", "column")
+
+
+def fixed_options(options: TrainOptions) -> dict[str, Any]:
+    """The options that define a run, as they are in JSON."""
+    fields = dataclasses.fields(options)
+    names = [each.name for each in fields if each.metadata["group"] == "optimizer"] + list(_FIXED_BESIDES_OPTIMIZER)
+    return {name: sorted(value) if isinstance(value := getattr(options, name), tuple) else value for name in names}
+
+
+def data_options(options: TrainOptions) -> dict[str, Any]:
+    """These count only through the tokens that they give. They are kept to explain a difference in those."""
+    return {name: list(value) if isinstance(value := getattr(options, name), tuple) else value for name in _SHAPING_DATA}
+
+
+def check_options(store: Path, step: int, record: dict[str, Any], options: TrainOptions) -> None:
+    if differences := _differences(record["options"], fixed_options(options)):
+        raise _refusal(store, step, f"other options: {differences}")
+
+
+def check_data(store: Path, step: int, record: dict[str, Any], options: TrainOptions, fingerprint: str) -> None:
+    if record["data"]["fingerprint"] != fingerprint:
+        differences = _differences(record["data"]["options"], data_options(options))
+        raise _refusal(store, step, f"other data: {differences or 'its tokens differ from those of --data'}")
+
+
+def note_new_length(record: dict[str, Any], options: TrainOptions, total_steps: int) -> None:
+    if record["total_steps"] != total_steps:
+        bends = not options.lr_scheduler_type.startswith(("constant", "inverse")) or 0 < options.warmup_steps < 1
+        effect = f" That bends its {options.lr_scheduler_type} learning-rate curve from here on." if bends else ""
+        logger.warning("The run had %d steps, and now has %d.%s", record["total_steps"], total_steps, effect)
+
+
+def note_new_rounding(before: dict[str, Any], now: dict[str, Any]) -> None:
+    changes = [f"{key} was {before[key]}, is {now[key]}" for key in now if key in before and before[key] != now[key]]
+    if changes:
+        logger.warning("The resumed run will not round exactly as an undisturbed one would: %s.", "; ".join(changes))
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return "not set" if value is None or value == [] else str(value)
+
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    return ", ".join(f"{flag(name)} was {shown(before[name])} and is now {shown(now[name])}" for name in changed)
+
+
+def _refusal(store: Path, step: int, difference: str) -> OptionError:
+    return OptionError(
+        f"{store} holds a run at step {step} with {difference}. "
+        "Repeat the earlier command to resume it, or start a new run from its weights with --output-dir."
+    )

@@ -1,0 +1,69 @@
+"""When a run saves, and when it stops early: signals and the clock."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SAVE_SHARE = 0.04
+_SHORTEST_SAVE_SECONDS = 300  # more often would only wear the drive
+_EXIT_SECONDS = 3
+
+
+class Signals:
+    """Notes the first signal. A second one ends the process at once, which is as safe as any crash."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def pass_on(self) -> None:
+        """Once the run is saved, end the program as the signal asked."""
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is not None:
+            raise SystemExit(128 + self.received)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = number
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+
+
+class Clock:
+    """`estimate` gives the seconds of a commit. It measures the disk, so it is called only if it has to be."""
+
+    def __init__(self, deadline: float | None, estimate: Callable[[], float]) -> None:
+        self._deadline, self._estimate = deadline, estimate
+        self._commit_seconds = None if deadline is None else estimate()
+        self._measured = False
+        self._saved_at = time.monotonic()
+
+    def saved(self, seconds: float) -> None:
+        self._commit_seconds = max(seconds, self._commit_seconds or 0.0) if self._measured else seconds
+        self._measured, self._saved_at = True, time.monotonic()
+
+    def save_due(self) -> bool:
+        elapsed = time.monotonic() - self._saved_at
+        return elapsed >= _SHORTEST_SAVE_SECONDS and elapsed * _SAVE_SHARE >= self._commit()
+
+    def time_up(self) -> bool:
+        """Whether it is time for the last commit, allowing it twice as long as expected."""
+        return self._deadline is not None and time.monotonic() + 2 * self._commit() + _EXIT_SECONDS >= self._deadline
+
+    def _commit(self) -> float:
+        if self._commit_seconds is None:
+            self._commit_seconds = self._estimate()
+        return self._commit_seconds
