@@ -7,6 +7,7 @@ end-of-turn token. A template's generation markers are not needed, and so cannot
 """
 
 import itertools
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,7 +45,14 @@ def render_chat(chat: Chat, form: ChatFormat) -> Rendering:
         return form.control.sub(disguise, text)
 
     messages, tools = _map_strings([chat.messages, chat.tools], disguised)
-    turns = _Turns(form, messages, {**chat.template_arguments, "tools": tools})
+    arguments = {**chat.template_arguments, "tools": tools}
+    try:
+        turns = _Turns(form, messages, arguments)
+    except RowError as error:
+        try:
+            turns = _Turns(form, list(map(_with_string_arguments, messages)), arguments)
+        except (RowError, TypeError):
+            raise error from None
     spans = turns.trained_spans(chat.trained)
     text, quoted = turns.text, []
     stop_ids = {form.token_ids[stop] for stop in form.stops for _, end in spans if text.endswith(stop, 0, end)}
@@ -52,6 +60,15 @@ def render_chat(chat: Chat, form: ChatFormat) -> Rendering:
         quoted += [match.span() for match in re.finditer(re.escape(stand_in), text)]
         text = text.replace(stand_in, quotes[stand_in])
     return Rendering(text, spans, sorted(quoted), stop_ids)
+
+
+def _with_string_arguments(message: Message) -> Message:
+    """Some templates, such as DeepSeek's, take a tool call's arguments only as a string of JSON."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -32,14 +32,14 @@ class ChatFormat:
         added = tokenizer.inner.added_tokens_decoder
         self.token_ids = {token.content: index for index, token in added.items() if token.content.strip()}
         self._added = any_of(self.token_ids)
+        self._special = {token.content for token in added.values() if token.special}
         try:
             self._learn_endings()
             self._learn_opening()
         except RowError as error:
             raise DataError(f"On a plain chat of two questions and two answers, {error}") from None
-        special = {token.content for token in added.values() if token.special}
         structure = {*self._added.findall(self.render(_PROBE)), tokenizer.inner.eos_token, tokenizer.inner.bos_token}
-        self.control = any_of((special & structure) | self._endings)
+        self.control = any_of((self._special & structure) | self._endings)
         self.ending = any_of(self._endings)
 
     def render(self, messages: list[Message], *, prompt: bool = False, **arguments: Any) -> str:
@@ -68,14 +68,24 @@ class ChatFormat:
         # An ending that only earlier turns have may also occur inside a turn, so generation must not stop on it.
         self.stops = {last}
         self._endings = {earlier, last}
-        try:
-            text = self.render([_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}])
-        except RowError:
-            return  # a template need not support tools
-        if tokens := self._added.findall(text.partition(_ANSWERED)[2]):
-            known = (token for token in tokens if token in self._endings or self._is_stop(token))
-            self.stops.add(next(known, tokens[-1]))
-            self._endings |= self.stops
+        if ending := self._call_ending():
+            self.stops.add(ending)
+            self._endings.add(ending)
+
+    def _call_ending(self) -> str | None:
+        """The token that ends a tool call. In some templates it is the one that opens the tool's result."""
+        messages = [_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}]
+        for result in ([], [{"role": "tool", "content": _ASKED_AGAIN, "tool_call_id": _PROBE_CALL["id"]}]):
+            try:
+                text = self.render(messages + result)
+            except RowError:
+                return None  # a template need not support tools
+            tokens = self._added.findall(text.partition(_ANSWERED)[2].partition(_ASKED_AGAIN)[0])
+            if known := [token for token in tokens if token in self._endings or self._is_stop(token)]:
+                return known[0]
+            if tokens and tokens[-1] in self._special and not result:
+                return tokens[-1]
+        return None
 
     def _end_tokens(self) -> tuple[str | None, str | None]:
         """The token that ends an earlier answer, and the one that ends the last."""

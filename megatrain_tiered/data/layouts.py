@@ -29,7 +29,8 @@ def read_chat(fields: Fields, name: str) -> Chat:
 def read_completion(fields: Fields) -> Text | Chat:
     """Two strings are joined as they are. Lists of messages are a chat, of which only the completion is trained."""
     prompt, completion = fields.get("prompt"), fields.get("completion")
-    if not (_is_list(prompt) or _is_list(completion) or fields.get("system") or fields.get("tools")):
+    has_context = as_text(fields.get("system"), "system").strip() or read_tools(fields.get("tools"))
+    if not (_is_list(prompt) or _is_list(completion) or has_context):
         return Text(as_text(completion, "completion"), as_text(prompt, "prompt"))
     before, _ = read_messages(prompt if _is_list(prompt) else [_turn("user", prompt, "prompt")], "prompt")
     if not _is_list(completion):

@@ -184,6 +184,22 @@ def test_tool_calls_are_trained_and_tools_and_results_are_not(load, chat_tokeniz
     assert trained_texts(dataset, chat_tokenizer) == [call, "Yes<|im_end|>"]
 
 
+def test_a_template_may_want_a_tool_calls_arguments_as_a_string(load_with, chat_tokenizer):
+    template = CHANNELS.replace("arguments | tojson }}<call>", "arguments + '<close>' }}")
+    dataset = load_with(template, [{"messages": TOOL_CHAT}])
+    assert trained_texts(dataset, chat_tokenizer)[0] == ' to weather<body>{"place": "hills"}<close>'
+
+
+def test_a_tool_call_may_end_with_the_token_that_opens_its_result(load, chat_tokenizer, tmp_path):
+    template = CHANNELS.replace("<call>", "</think>").replace("<open>{{", "{{ '<call>' if m.role == 'tool' }}<open>{{")
+    folder = save_tokenizer(tmp_path / "model", template=template)
+    stop_ids = chat_tokenizer.convert_tokens_to_ids(["<done>", "<call>"])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+    dataset = load([{"messages": TOOL_CHAT}], folder=folder)
+    assert trained_texts(dataset, chat_tokenizer)[0].endswith("</think><call>")
+    assert list(dataset.stop_token_ids) == stop_ids
+
+
 def test_a_row_can_set_the_templates_variables(load_with, chat_tokenizer):
     template = SIMPLE_TEMPLATE.replace("{{ m.content }}", "{{ m.content | upper if loud else m.content }}")
     dataset = load_with(template, [{**chat("one", "two"), "chat_template_kwargs": {"loud": True}}])

@@ -46,6 +46,11 @@ def test_only_the_completion_and_eos_are_trained(load, chat_tokenizer, base_mode
     assert base_tokenizer.decode(row.labels[row.labels != -100]) == "two</s>"
 
 
+def test_an_empty_prompt_is_pointed_out(load, caplog):
+    load([{"prompt": "one", "completion": "two"}, {"prompt": None, "completion": "two"}])
+    assert "row 2 has an empty prompt" in caplog.text
+
+
 def test_a_prompt_of_messages_is_not_trained(load, chat_tokenizer):
     messages = chat("one", "two", "three", "four")["messages"]
     dataset = load([{"prompt": messages[:3], "completion": messages[3:]}])
