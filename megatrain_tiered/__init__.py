@@ -11,12 +11,26 @@ if TYPE_CHECKING:
     from megatrain_tiered.errors import MegatrainError
     from megatrain_tiered.interchange.exporting import export
     from megatrain_tiered.interchange.importing import convert
+    from megatrain_tiered.report.plot import plot_stats
     from megatrain_tiered.report.stats import stats
+    from megatrain_tiered.report.trace import write_trace
     from megatrain_tiered.store.store import Store
     from megatrain_tiered.trainer.inputs import preview
     from megatrain_tiered.trainer.run import TrainResult, train
 
-__all__ = ["MegatrainError", "Store", "TrainResult", "convert", "export", "preview", "run_demo", "stats", "train"]
+__all__ = [
+    "MegatrainError",
+    "Store",
+    "TrainResult",
+    "convert",
+    "export",
+    "plot_stats",
+    "preview",
+    "run_demo",
+    "stats",
+    "train",
+    "write_trace",
+]
 
 _MODULES = {
     "MegatrainError": "errors",
@@ -24,10 +38,12 @@ _MODULES = {
     "TrainResult": "trainer.run",
     "convert": "interchange.importing",
     "export": "interchange.exporting",
+    "plot_stats": "report.plot",
     "preview": "trainer.inputs",
     "run_demo": "demo",
     "stats": "report.stats",
     "train": "trainer.run",
+    "write_trace": "report.trace",
 }
 
 

@@ -187,14 +187,19 @@ class TrainOptions:
             raise OptionError("--init-step chooses where a new run starts, so it needs --output-dir.")
 
     @classmethod
-    def from_mapping(cls, values: Mapping[str, Any]) -> "TrainOptions":
-        """Like the constructor, but an unknown key is an OptionError with a suggestion."""
-        names = [option.name for option in dataclasses.fields(cls)]
-        for key in values:
-            if key not in names:
-                close = difflib.get_close_matches(str(key), names, n=1)
+    def check(cls, values: Mapping[str, Any]) -> None:
+        """Check each of some options on its own. An unknown key is an OptionError with a suggestion."""
+        options = {option.name: option for option in dataclasses.fields(cls)}
+        for key, value in values.items():
+            if key not in options:
+                close = difflib.get_close_matches(key, options, n=1)
                 hint = f"Did you mean {close[0]}?" if close else "`megatrain-tiered train --help` lists the options."
                 raise OptionError(f"There is no option {key!r}. {hint}")
+            _parsed(options[key], value)
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "TrainOptions":
+        cls.check(values)
         return cls(**values)
 
 

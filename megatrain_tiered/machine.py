@@ -13,7 +13,9 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())).free
 
 
-def require_space(path: Path, needed_bytes: int, what: str, fix: str = "Free some space, or use another drive.") -> None:
+def require_space(
+    path: Path, needed_bytes: int, what: str, fix: str = "Free some space, or use another drive."
+) -> None:
     if needed_bytes > (free := free_bytes(path)):
         raise BudgetError(f"{what} needs {format_size(needed_bytes)} at {path}, but {format_size(free)} is free. {fix}")
 
@@ -29,5 +31,3 @@ def return_freed_memory() -> None:
         libc.mallopt(mmap_threshold, MIB)
         libc.mallopt(trim_threshold, 16 * MIB)
         libc.malloc_trim(0)
-
-

@@ -83,7 +83,8 @@ class Scheduler:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Scheduler":
-        return cls(**(document | {"units": [UnitShape(*unit) for unit in document["units"]]}))
+        settings = {key: value for key, value in document.items() if key != "units"}
+        return cls([UnitShape(*unit) for unit in document["units"]], **settings)
 
     def units_of(self, stage: int) -> tuple[int, ...]:
         """The units in the stage's buffer, in order. A tied head borrows the embedding."""

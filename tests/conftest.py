@@ -1,3 +1,8 @@
+import os
+
+# Tiny tensors gain nothing from threads, and OpenMP's spinning slows them down a hundredfold on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 import transformers

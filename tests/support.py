@@ -2,11 +2,13 @@
 
 import copy
 import json
+import math
 import subprocess
 import sys
 
 import numpy as np
 import torch
+import zarr
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -91,10 +93,16 @@ def padded_batch(rows, device="cpu"):
         lists = [torch.tensor(row.get(key, row["input_ids"])) for row in rows]
         return torch.nn.utils.rnn.pad_sequence(lists, batch_first=True, padding_value=value).to(device)
 
-    return {"input_ids": pad("input_ids", 0), "attention_mask": (pad("input_ids", -1) >= 0).long(), "labels": pad("labels", -100)}
+    return {
+        "input_ids": pad("input_ids", 0),
+        "attention_mask": (pad("input_ids", -1) >= 0).long(),
+        "labels": pad("labels", -100),
+    }
 
 
-def train_reference(model, rows, *, batch_size, steps, learning_rate, weight_decay=0.0, max_grad_norm=1.0, compute=None):
+def train_reference(
+    model, rows, *, batch_size, steps, learning_rate, weight_decay=0.0, max_grad_norm=1.0, compute=None
+):
     """Trains `model` in place, on whole padded batches at a constant rate. Returns each step's loss and norm.
 
     `compute` is a copy of the model in another dtype, which then does forward and backward.
@@ -130,3 +138,19 @@ def weight_error(store, model, start):
 
 def snapshot(model):
     return flat(copy.deepcopy(dict(model.named_parameters())))
+
+
+def first_gradients(store, rows, **options):
+    """The loss and the gradients of one step on all of `rows`. With beta1 at 0, the first moment is the gradient."""
+    options = {"device": "cpu", "compute_dtype": "fp32", "batch_size": len(rows)} | options
+    run = mt.train(store, rows, max_steps=1, adam_beta1=0, max_grad_norm=0, **options).store
+    gradients = {}
+    for _, unit in zarr.open_group(run / "checkpoints" / "step-00000001", mode="r").groups():
+        moments = torch.from_numpy(unit["exp_avg"][:])
+        for name, entry in unit.attrs["tensors"].items():
+            gradients[name] = moments.narrow(0, entry["offset"], math.prod(entry["shape"])).view(entry["shape"])
+    return metrics_of(run)[0]["loss"], gradients
+
+
+def relative_error(found, expected):
+    return ((found.cpu().double() - expected.cpu().double()).norm() / expected.cpu().double().norm()).item()

@@ -159,7 +159,7 @@ class Compute:
         return self._bound[1]
 
     def _views(self, stage: int, trains: bool) -> Weights:
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for unit, placed in self._buffers.placed[stage].items():
             plan = self._plans[unit]
             for tensor in plan.unit.tensors:

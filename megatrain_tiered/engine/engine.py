@@ -72,7 +72,9 @@ class Engine:
             Action.SAVE: transfers.save,
             Action.RESTORE: transfers.restore,
         }
-        self._cache.plan(accesses_of(operations), accesses_of(forecast or self._scheduler.step(self._shape, update=False)))
+        self._cache.plan(
+            accesses_of(operations), accesses_of(forecast or self._scheduler.step(self._shape, update=False))
+        )
         devices = [self._lanes.device] if self._lanes.overlapped else []
         with torch.random.fork_rng(devices):
             for operation in operations:

@@ -15,8 +15,8 @@ from megatrain_tiered.errors import OptionError
 from megatrain_tiered.interchange import naming
 from megatrain_tiered.interchange.lazy import LazyTensor
 from megatrain_tiered.interchange.tensor_files import read_safetensors, write_safetensors
-from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, load_config
 from megatrain_tiered.machine import require_space, return_freed_memory
+from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, load_config
 from megatrain_tiered.progress import Meter, Progress, no_progress
 from megatrain_tiered.quantities import parse_size
 from megatrain_tiered.store import files
@@ -87,7 +87,7 @@ def _trained_tensors(store: Store, checkpoint: Checkpoint, dtype: str | None) ->
             loaded[unit] = naming.revert(model(), {key: lazy.load() for key, lazy in rearranged[unit].items()})
         return loaded[unit][name]
 
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for unit in store.layout.units:
         for tensor in unit.tensors:
             tensors |= dict.fromkeys(tensor.source_names, stored(unit.name, tensor))
@@ -121,7 +121,7 @@ def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int
     if len(shards) == 1:
         write_safetensors(folder / "model.safetensors", tensors, meter.advance)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / file_name, shard, meter.advance)

@@ -22,12 +22,12 @@ from megatrain_tiered.interchange.lazy import LazyTensor, Reader
 from megatrain_tiered.interchange.random_init import random_tensors
 from megatrain_tiered.interchange.source import Source
 from megatrain_tiered.interchange.tensor_files import release_pickled, write_safetensors
+from megatrain_tiered.machine import require_space, return_freed_memory
 from megatrain_tiered.model.probe import choose_attention
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, keeps_fp32, load_config
 from megatrain_tiered.model.stages import StagedModel
 from megatrain_tiered.model.units import group_parameters
 from megatrain_tiered.optim.master import split
-from megatrain_tiered.machine import require_space, return_freed_memory
 from megatrain_tiered.progress import Meter, Progress, no_progress
 from megatrain_tiered.quantities import parse_size
 from megatrain_tiered.store import creation, files

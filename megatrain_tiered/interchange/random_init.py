@@ -1,70 +1,85 @@
 """Random weights as the model's own code would draw them, but a piece at a time.
 
 The model initialises its vectors for real. Its matrices stay on the meta device, where what it asks for is recorded.
+A matrix that takes more than plain fills, as a truncated normal does, is drawn whole when its turn comes.
 """
 
-import logging
-from collections import defaultdict
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import xxhash
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.initialization import TORCH_INIT_FUNCTIONS
 
 from megatrain_tiered.interchange.lazy import LazyTensor, Reader
 from megatrain_tiered.model.skeleton import initialise
-
-logger = logging.getLogger(__name__)
 
 _BLOCK = 1 << 16  # elements with a seed of their own, so that the weights do not depend on the chunk size
 _Fill = tuple[int, int, str, tuple[Any, ...]]  # start, stop, and the in-place method with its arguments
 
 
 class _Recorder(TorchDispatchMode):
+    """`fills` has, for each storage, the plain fills that make its contents, from the last one that covered it all."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.fills: dict[int, list[_Fill]] = defaultdict(list)
+        self.fills: dict[int, list[_Fill]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         method = func.overloadpacket.__name__
-        if method in ("normal_", "uniform_", "fill_", "zero_") and args[0].is_meta and args[0].is_contiguous():
-            start = args[0].storage_offset()
-            self.fills[args[0].untyped_storage()._cdata].append((start, start + args[0].numel(), method, args[1:]))
+        if method.endswith("_") and isinstance(target := args[0], torch.Tensor) and target.is_meta:
+            storage, start = target.untyped_storage(), int(target.storage_offset())
+            fill = (start, start + target.numel(), method, args[1:])
+            if method not in ("normal_", "uniform_", "fill_", "zero_") or not target.is_contiguous():
+                self.fills.pop(storage._cdata, None)
+            elif target.nbytes == storage.nbytes():
+                self.fills[storage._cdata] = [fill]
+            elif storage._cdata in self.fills:
+                self.fills[storage._cdata].append(fill)
         return func(*args, **(kwargs or {}))
 
 
 def random_tensors(model: Any, dtype: torch.dtype, seed: int) -> dict[str, LazyTensor]:
     """The state of `model`, an fp32 skeleton of no further use. Tied parameters appear once."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.ndim < 2:
-                setattr(module, name, torch.nn.Parameter(torch.zeros_like(parameter, device="cpu")))
-    with torch.random.fork_rng(devices=[]), _Recorder() as recorder:
-        torch.default_generator.manual_seed(seed)
-        initialise(model)
+    truncated_normal = TORCH_INIT_FUNCTIONS["trunc_normal_"]
 
+    def visibly_truncated(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+        """torch skips a meta tensor here, and the recorder would go on believing in the fill before."""
+        return tensor.detach().erfinv_() if tensor.is_meta else truncated_normal(tensor, **options)
+
+    with _Recorder() as recorder, patch.dict(TORCH_INIT_FUNCTIONS, trunc_normal_=visibly_truncated):
+        vectors = _drawn(model, [name for name, each in model.named_parameters() if each.ndim < 2], f"{seed}")
     state = model.state_dict()
-    tensors = {name: LazyTensor.whole(each, each.clone) for name, each in model.named_buffers() if name in state}
-    spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
-    unknown = []
+    small = {name: each.to(dtype) for name, each in vectors.items()}
+    small |= {name: each.clone() for name, each in model.named_buffers() if name in state}
+    tensors = {name: LazyTensor.whole(each, each.clone) for name, each in small.items()}
+
+    def draw_whole(name: str) -> torch.Tensor:
+        return _drawn(model, [name], f"{seed} {name}")[name].to(dtype)
+
     for name, parameter in model.named_parameters():
-        if not parameter.is_meta:
-            values = parameter.detach().to(dtype)
-            tensors[name] = LazyTensor.whole(values, values.clone)
-            continue
-        fills = recorder.fills[parameter.untyped_storage()._cdata]
-        whole = [index for index, fill in enumerate(fills) if fill[:2] == (0, parameter.numel())]
-        if not whole:
-            unknown.append(name)
-        fills = fills[whole[-1] :] if whole else [(0, parameter.numel(), "normal_", (0.0, spread))]
-        tensors[name] = LazyTensor(tuple(parameter.shape), dtype, partial(_reader, f"{seed} {name}", fills, dtype))
-    if unknown:
-        logger.warning(
-            "%d tensors, such as %s, have an initialisation that cannot be drawn in pieces. They get N(0, %g).",
-            *(len(unknown), unknown[0], spread),
-        )
+        if fills := recorder.fills.get(parameter.untyped_storage()._cdata):
+            tensors[name] = LazyTensor(tuple(parameter.shape), dtype, partial(_reader, f"{seed} {name}", fills, dtype))
+        elif name not in tensors:
+            tensors[name] = LazyTensor.whole(parameter.to(dtype), partial(draw_whole, name))
     return tensors
+
+
+def _drawn(model: Any, names: list[str], key: str) -> dict[str, torch.Tensor]:
+    """Make these parameters real for as long as the model takes to initialise them."""
+    owners = {name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names}
+    empty = {name: model.get_parameter(name) for name in names}
+    real = {name: torch.nn.Parameter(torch.zeros_like(each, device="cpu")) for name, each in empty.items()}
+    for name, owner in owners.items():
+        setattr(*owner, real[name])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(xxhash.xxh3_64_intdigest(key.encode()))
+        initialise(model)
+    for name, owner in owners.items():
+        setattr(*owner, empty[name])
+    return {name: each.detach() for name, each in real.items()}
 
 
 def _reader(key: str, fills: list[_Fill], dtype: torch.dtype) -> Reader:

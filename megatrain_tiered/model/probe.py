@@ -153,7 +153,7 @@ def _staged_copy(config: Any, reference: Any, attention: str, trust_remote_code:
             set_buffer(skeleton, name, state[name])
     staged = StagedModel(skeleton, torch.device("cpu"))
     skeleton.train()
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for tensors in group_parameters(staged).values():
         for tensor in tensors:
             weights |= dict.fromkeys((tensor.name, *tensor.aliases), state[tensor.name].clone().requires_grad_())

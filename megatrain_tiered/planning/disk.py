@@ -68,5 +68,3 @@ def estimate_commit_seconds(writer: Writer, scheduler: Scheduler) -> float:
         list(pool.map(Path.unlink, paths))
     transfers = sum(1 + (access.mode is Mode.UPDATE) for access in accesses_of(scheduler.update()))
     return transfers * seconds_per_chunk + _ZARR_SECONDS_PER_UNIT * len(layout.units)
-
-

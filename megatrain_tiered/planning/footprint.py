@@ -70,7 +70,9 @@ def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: tor
 
     def distinct_bytes(tensors: Iterable[object]) -> int:
         storages = [each.untyped_storage() for each in tensors if isinstance(each, torch.Tensor)]
-        return sum({each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() != zeros.data_ptr()}.values())
+        return sum(
+            {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() != zeros.data_ptr()}.values()
+        )
 
     layers = plans[1:-1]
     kinds = {tuple(tensor.shape for tensor in plan.unit.tensors): index for index, plan in enumerate(layers)}

@@ -77,7 +77,9 @@ def gpu_limit(device: torch.device, given_bytes: int | None) -> Iterator[int]:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-    usable_bytes = min(free_bytes + torch.cuda.memory_reserved(device), total_bytes if given_bytes is None else given_bytes)
+    usable_bytes = min(
+        free_bytes + torch.cuda.memory_reserved(device), total_bytes if given_bytes is None else given_bytes
+    )
     previous = torch.cuda.get_per_process_memory_fraction(device)
     if given_bytes is not None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, given_bytes / total_bytes), device)

@@ -10,8 +10,15 @@ from megatrain_tiered.quantities import format_size
 from megatrain_tiered.report.metrics import STATUS, read_json, read_metrics
 from megatrain_tiered.store.store import Store
 
-TIMES = ("compute_seconds", "disk_wait_seconds", "copy_wait_seconds", "other_seconds")
-_SUMS = ("tokens", "seconds", "disk_read_bytes", "disk_write_bytes", *TIMES)
+TIME_LABELS = {
+    "compute_seconds": "computing",
+    "disk_wait_seconds": "waiting for the disk",
+    "copy_wait_seconds": "waiting for copies",
+    "other_seconds": "other",
+}
+BESIDE_STEPS = ("checkpoint", "evaluation")
+_BESIDE_KEYS = ("seconds", "read_bytes", "write_bytes")
+_SUMS = ("tokens", "seconds", "disk_read_bytes", "disk_write_bytes", *TIME_LABELS)
 _BYTES = ("hit_bytes", "miss_bytes", "read_bytes", "write_bytes")
 _FROM_STATUS = ("total_steps", "device", "compute_dtype", "io", "cache_policy", "full_cache_bytes", "host_limit_bytes")
 
@@ -51,19 +58,15 @@ def stats(store: str | os.PathLike[str]) -> dict[str, Any]:
         "tokens_per_second": totals["tokens"] / totals["seconds"] if totals["seconds"] else 0.0,
         **totals,
         **peaks,
-        **{f"{part}_{key}": status.get(part, {}).get(key, 0) for part in BESIDE_STEPS for key in BESIDE_KEYS},
+        **{f"{part}_{key}": status.get(part, {}).get(key, 0) for part in BESIDE_STEPS for key in _BESIDE_KEYS},
     }
     return result | {"bottleneck": _bottleneck(result)}
-
-
-BESIDE_STEPS = ("checkpoint", "evaluation")
-BESIDE_KEYS = ("seconds", "read_bytes", "write_bytes")
 
 
 def _bottleneck(result: dict[str, Any]) -> str:
     if not result["seconds"]:
         return "No step has been trained yet."
-    largest = max(TIMES, key=result.__getitem__)
+    largest = max(TIME_LABELS, key=result.__getitem__)
     share = f"{result[largest] / result['seconds']:.0%} of the time"
     if largest == "compute_seconds":
         return f"The bottleneck is compute, with {share}."

@@ -59,7 +59,7 @@ class Checkpoint:
         except BaseException:
             self.close()
             raise
-        self._last_read: dict[str, tuple[Chunk | None, np.ndarray]] = {}
+        self._last_read: dict[str, tuple[Chunk, np.ndarray]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +94,8 @@ class Checkpoint:
 
     def _halves(self, chunk: Chunk) -> np.ndarray:
         """Keeps the last chunk of each plane, since neighbouring tensors share it."""
-        held, buffer = self._last_read.pop(chunk.plane, None) or (None, aligned_buffer(self.layout.chunk_bytes))
+        last = self._last_read.pop(chunk.plane, None)
+        held, buffer = last or (None, aligned_buffer(self.layout.chunk_bytes))
         if held != chunk:
             self.read(chunk, buffer[: self.layout.used_bytes(chunk)], Mapped())
         self._last_read[chunk.plane] = chunk, buffer
@@ -120,7 +121,7 @@ def _checksums(manifest: dict[str, Any], layout: Layout) -> dict[Chunk, str]:
     planes = manifest["planes"]
     if not set(MASTER_PLANES) <= set(planes) <= set(ITEM_BYTES):
         raise ValueError(f"it has the planes {planes}")
-    checksums = {}
+    checksums: dict[Chunk, str] = {}
     for unit in layout.units:
         for plane in planes:
             listed, count = manifest["chunks"][unit.name][plane], layout.chunk_count(unit.name, plane)

@@ -167,7 +167,9 @@ def assemble(
 def _staged_model(
     store: Store, config: Any, dtype: torch.dtype, device: torch.device, options: TrainOptions
 ) -> StagedModel:
-    model = build_skeleton(config, dtype, attention=store.model["attention"], trust_remote_code=options.trust_remote_code)
+    model = build_skeleton(
+        config, dtype, attention=store.model["attention"], trust_remote_code=options.trust_remote_code
+    )
     carried = read_safetensors(store.path / MODEL / CARRIED) if store.model["buffers"] else {}
     for name, stored_name in store.model["buffers"].items():
         model.get_buffer(name).copy_(carried[stored_name].load())

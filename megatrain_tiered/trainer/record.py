@@ -23,7 +23,9 @@ def fixed_options(options: TrainOptions) -> dict[str, Any]:
 
 def data_options(options: TrainOptions) -> dict[str, Any]:
     """These count only through the tokens that they give. They are kept to explain a difference in those."""
-    return {name: list(value) if isinstance(value := getattr(options, name), tuple) else value for name in _SHAPING_DATA}
+    return {
+        name: list(value) if isinstance(value := getattr(options, name), tuple) else value for name in _SHAPING_DATA
+    }
 
 
 def check_options(store: Path, step: int, record: dict[str, Any], options: TrainOptions) -> None:

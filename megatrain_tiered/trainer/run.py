@@ -180,7 +180,9 @@ def _prepare(
     other_bytes = sum(child.memory_info().rss for child in set(psutil.Process().children(recursive=True)) - children)
     return_freed_memory()
     rounding = earlier.get("rounding", {})
-    assembly = assemble(stack, writer, inputs.config, options, inputs.datasets, earlier=rounding, other_bytes=other_bytes)
+    assembly = assemble(
+        stack, writer, inputs.config, options, inputs.datasets, earlier=rounding, other_bytes=other_bytes
+    )
     batches = Batches(dataset, options.batch_size, None if options.no_shuffle else options.seed)
     step_bytes = assembly.token_bytes * assembly.grouping.most_tokens(dataset.lengths, options.batch_size)[1]
     commits = ceil_div(last_step - step, options.save_steps) if options.save_steps else None
@@ -241,6 +243,7 @@ def _status(writer: Writer, options: TrainOptions, assembly: Assembly, total_ste
         *(format_size(assembly.full_cache_bytes), format_size(assembly.host_limit_bytes)),
     )
     return {part: before[part] for part in BESIDE_STEPS if part in before} | {
+        "first_step": writer.checkpoint.step + 1,
         "total_steps": total_steps,
         "device": rounding["device"],
         "compute_dtype": rounding["compute_dtype"],

@@ -26,7 +26,9 @@ def test_fp32_matches_transformers_with_adamw_and_clipping(tmp_path, device, tie
     store, start, rows = make_store(tmp_path, model), snapshot(model), random_rows(80)
     shared = {"batch_size": 8, "learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.1}
 
-    mt.train(store, rows, device=device, compute_dtype="fp32", micro_batch_size=3, cache_size="256KiB", **shared, **PLAIN)
+    mt.train(
+        store, rows, device=device, compute_dtype="fp32", micro_batch_size=3, cache_size="256KiB", **shared, **PLAIN
+    )
     expected = train_reference(model.to(device), rows, steps=10, **shared)
 
     found = metrics_of(store)
@@ -70,7 +72,9 @@ def test_short_last_batch_and_second_epoch_match(tmp_path):
     for row in rows[::2]:
         row["labels"] = [-100] * 3 + row["input_ids"][3:]
 
-    mt.train(store, rows, device="cpu", compute_dtype="fp32", batch_size=4, num_train_epochs=2, learning_rate=1e-3, **PLAIN)
+    mt.train(
+        store, rows, device="cpu", compute_dtype="fp32", batch_size=4, num_train_epochs=2, learning_rate=1e-3, **PLAIN
+    )
     expected = train_reference(model, rows, batch_size=4, steps=6, learning_rate=1e-3)
 
     assert [line["loss"] for line in metrics_of(store)] == pytest.approx([loss for loss, _ in expected], rel=1e-5)

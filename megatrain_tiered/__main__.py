@@ -1,0 +1,3 @@
+from megatrain_tiered.cli.main import main
+
+main(prog_name="megatrain-tiered")

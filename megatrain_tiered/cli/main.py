@@ -1,0 +1,158 @@
+"""The commands. Each is a thin layer over a public function, which is imported only when it runs."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+from rich.live import Live
+from rich.text import Text
+
+import megatrain_tiered as api
+from megatrain_tiered.cli import views
+from megatrain_tiered.cli.options import Grouped, gather, run_options
+from megatrain_tiered.cli.terminal import console, display, printable
+from megatrain_tiered.errors import MegatrainError
+from megatrain_tiered.quantities import parse_duration
+
+OUT_OF_TIME = 75
+_FOLDER = click.Path(path_type=Path)
+_WATCH_SECONDS = 2
+_SHAPING_ROWS = ("max_length", "long_rows", "packing", "chat_template", "column", "data_encoding", "trust_remote_code")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (MegatrainError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from error
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="megatrain-tiered")
+def main() -> None:
+    """Full-precision training of language models larger than the GPU and larger than host RAM."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@main.command()
+@click.argument("folder", metavar="[DIR]", type=_FOLDER, required=False)
+def demo(folder: Path | None) -> None:
+    """Fine-tune a small model with less cache than it has weights.
+
+    The store and the export are kept in DIR, if it is given. They need 3 GB.
+    """
+    with display() as shown:
+        result = api.run_demo(folder, on_step=shown.step, progress=shown.progress)
+    click.echo(f"\n{views.stats_text(result.stats)}\n")
+    click.echo(printable(f"Question: {result.question}\n\nBefore: {result.before}\n\nAfter: {result.after}"))
+
+
+@main.command()
+@click.argument("source")
+@click.argument("store", type=_FOLDER)
+@click.option("--random-init", is_flag=True, help="Start from random weights. SOURCE needs only a config.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=42, metavar="N", help="Seeds --random-init.")
+@click.option("--revision", metavar="NAME", help="Branch, tag or commit on the Hub.")
+@click.option("--chunk-size", metavar="SIZE", help="A power of two. Default: by the size of a layer, up to 16MiB.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that came with the model.")
+def convert(source: str, store: Path, **options: Any) -> None:
+    """Turn a model's folder or Hub name into a store."""
+    with display() as shown:
+        made = api.convert(source, store, progress=shown.progress, **options)
+    click.echo(printable(f"{store} holds {made.layout.parameters:,} parameters, and is ready to train."))
+
+
+@main.command(cls=Grouped)
+@click.argument("store", type=_FOLDER)
+@click.option("--eval-data", metavar="PATH", multiple=True, help="Held-out data, on which the loss is evaluated.")
+@run_options()
+def train(store: Path, **flags: Any) -> None:
+    """Train STORE. Run again, it resumes."""
+    options, run = gather(flags), api.train
+    if options.get("max_time") is not None:  # the limit counts from the start of the process, imports and all
+        elapsed = time.time() - psutil.Process().create_time()
+        options["max_time"] = f"{max(0.0, parse_duration(options['max_time']) - elapsed):f}"
+    with display() as shown:
+        result = run(store, on_step=shown.step, progress=shown.progress, **options)
+    where = f"step {result.step} of {result.total_steps}"
+    if result.out_of_time:
+        click.echo(f"--max-time is up at {where}. Run the same command again to go on.")
+        sys.exit(OUT_OF_TIME)
+    click.echo(printable(f"{result.store} has reached {where}{', and saved nothing' * bool(options.get('no_save'))}."))
+
+
+@main.command()
+@click.argument("store", type=_FOLDER)
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+@click.option("--watch", is_flag=True, help="Keep showing the latest figures, until Ctrl-C.")
+@click.option("--plot", type=_FOLDER, metavar="FILE.png", help="Draw the run, and what more cache would save.")
+@click.option("--trace", type=_FOLDER, metavar="FILE.json", help="Write a recent step as a timeline for Perfetto.")
+def stats(store: Path, as_json: bool, watch: bool, plot: Path | None, trace: Path | None) -> None:
+    """Show cache hit rates, disk traffic and where the time went."""
+
+    def render() -> str:
+        return json.dumps(api.stats(store)) if as_json else views.stats_text(api.stats(store))
+
+    if plot:
+        api.plot_stats(store, plot)
+    if trace:
+        click.echo(printable(f"{trace} has the timeline of step {api.write_trace(store, trace)}."), err=True)
+    text, screen = render(), console()
+    if watch and screen.is_interactive and not as_json:
+        with Live(Text(text), console=screen) as live:
+            while True:
+                time.sleep(_WATCH_SECONDS)
+                live.update(Text(render()))
+    click.echo(text)
+    while watch:
+        time.sleep(_WATCH_SECONDS)
+        if (latest := render()) != text:
+            click.echo(("" if as_json else "\n") + (text := latest))
+
+
+@main.command()
+@click.argument("store", type=_FOLDER)
+@click.argument("out", type=_FOLDER)
+@click.option("--dtype", type=click.Choice(["bf16", "fp16", "fp32"]), help="Default: the source's.")
+@click.option("--step", type=int, metavar="N", help="The checkpoint to export. Default: the newest.")
+@click.option("--max-shard-size", default="5GB", metavar="SIZE", help="Default: 5GB.")
+def export(store: Path, out: Path, **options: Any) -> None:
+    """Write a folder that from_pretrained loads."""
+    with display() as shown:
+        step = api.export(store, out, progress=shown.progress, **options)
+    click.echo(printable(f"{out} holds the model at step {step}."))
+
+
+@main.command()
+@click.argument("store", type=_FOLDER)
+@run_options(only=_SHAPING_ROWS)
+@click.option("--rows", type=click.IntRange(1), metavar="N", help="Sequences to show. Default: 5, or all with --json.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each, with input_ids and labels.")
+def preview(store: Path, rows: int | None, as_json: bool, **flags: Any) -> None:
+    """Show rows as the model sees them, with the trained tokens marked."""
+    options = gather(flags)
+    options.pop("eval_data", None)
+    with display():
+        sequences = api.preview(store, limit=rows or (None if as_json else 5), **options)
+        for number, row in enumerate(sequences, start=1):
+            if as_json:
+                fields = {"input_ids": row.input_ids, "labels": row.labels, "document_lengths": row.document_lengths}
+                click.echo(json.dumps(fields))
+            else:
+                console().print(views.preview_text(number, row.labels, row.spans))
+        click.echo(sequences.summary().describe(), err=True)

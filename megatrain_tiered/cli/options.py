@@ -1,0 +1,62 @@
+"""The flags of train and preview, made from TrainOptions."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from megatrain_tiered.config import SWITCH, TrainOptions, flag
+from megatrain_tiered.config_file import DATA_KEYS, read_config
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def describe(option: dataclasses.Field[Any]) -> str:
+    """The option's help text, with its default."""
+    if option.default is None or option.default is False or option.default == ():
+        return option.metadata["help"]
+    return f"{option.metadata['help']} Default: {option.default}."
+
+
+def run_options(*, only: tuple[str, ...] | None = None) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(dataclasses.fields(TrainOptions)):
+            if only is None or option.name in only:
+                kind = option.metadata["kind"]
+                shape = (
+                    {"is_flag": True} if kind is SWITCH else {"metavar": kind.metavar, "multiple": option.default == ()}
+                )
+                command = click.option(flag(option.name), help=describe(option), **shape)(command)
+        text = "YAML or TOML file of options, with underscores for dashes. Flags win."
+        command = click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=text)(command)
+        text = "File, folder, glob or Hub dataset. Repeat it for several."
+        return click.option("--data", metavar="PATH", multiple=True, help=text)(command)
+
+    return decorate
+
+
+def gather(flags: dict[str, Any]) -> dict[str, Any]:
+    """The config file's options, overridden by the flags that were given."""
+    path = flags.pop("config")
+    given = {key: value for key, value in flags.items() if value is not None and value is not False and value != ()}
+    options = (read_config(path) if path else {}) | given
+    if not options.get("data"):
+        raise click.UsageError("Missing option '--data'.")
+    TrainOptions.check({key: value for key, value in options.items() if key not in DATA_KEYS})
+    return options
+
+
+class Grouped(click.Command):
+    """Lists its options under the headings of TrainOptions."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = {option.name: option.metadata["group"] for option in dataclasses.fields(TrainOptions)}
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(groups.get(parameter.name or "", "options"), []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading.capitalize()):
+                formatter.write_dl(records)

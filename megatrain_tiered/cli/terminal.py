@@ -1,0 +1,93 @@
+"""Progress and notices on standard error: live bars in a terminal, plain lines anywhere else."""
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from megatrain_tiered.quantities import format_duration, format_size
+
+_PLAIN_SECONDS = 10
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Users' text is shown, never obeyed: control characters are spelled out."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Display(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = console(stderr=True)
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            redirect_stdout=False,
+            disable=not self._console.is_interactive,
+            transient=True,
+        )
+        self._task: tuple[str, TaskID] | None = None
+        self._printed_at = 0.0
+        self._recent: deque[tuple[float, int]] = deque(maxlen=20)  # when each step ended, and its number
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        self._console.print("Warning: " * warning + printable(record.getMessage()), style="yellow" if warning else None)
+
+    def progress(self, label: str, done_bytes: int, total_bytes: int | None) -> None:
+        detail = format_size(done_bytes) + (f" of {format_size(total_bytes)}" if total_bytes else "")
+        finished = done_bytes == total_bytes
+        due = finished or time.monotonic() - self._printed_at > _PLAIN_SECONDS
+        self._show(printable(label), done_bytes, total_bytes, detail, plain=due)
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        step, total, now = metrics["step"], metrics["total_steps"], time.monotonic()
+        self._recent.append((now, step))
+        since, first = self._recent[0]
+        seconds = (now - since) / (step - first) if step > first else metrics["seconds"]
+        detail = (
+            f"{step}/{total}  loss {metrics['loss']:.4f}  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s  "
+            f"hit rate {metrics['cache_hit_rate']:.0%}  {format_duration(seconds * (total - step))} left"
+        )
+        self._show("Step", step, total, detail, plain=True)
+        if "eval_loss" in metrics:
+            self._console.print(f"Step {step}: evaluation loss {metrics['eval_loss']:.4f}")
+
+    def _show(self, label: str, done: int, total: int | None, detail: str, *, plain: bool) -> None:
+        if self._task and (self._task[0] != label or done == total):
+            self.bars.remove_task(self._task[1])
+            self._task = None
+        if done == total or (plain and self.bars.disable):
+            self._console.print(f"{label} {detail}")
+            self._printed_at = time.monotonic()
+        elif self._task:
+            self.bars.update(self._task[1], completed=done, detail=detail)
+        else:
+            self._task = label, self.bars.add_task(label, completed=done, total=total, detail=detail)
+
+
+@contextmanager
+def display() -> Iterator[Display]:
+    shown, logger = Display(), logging.getLogger("megatrain_tiered")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(shown)
+    try:
+        with nullcontext() if shown.bars.disable else shown.bars:
+            yield shown
+    finally:
+        logger.removeHandler(shown)
+        logger.setLevel(level)

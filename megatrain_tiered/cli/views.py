@@ -1,0 +1,66 @@
+"""Results as people read them."""
+
+from typing import Any
+
+from rich.text import Text
+
+from megatrain_tiered.cli.terminal import printable
+from megatrain_tiered.quantities import format_duration, format_size
+from megatrain_tiered.report.stats import BESIDE_STEPS, TIME_LABELS
+
+
+def stats_text(stats: dict[str, Any]) -> str:
+    checkpoints = ", ".join(map(str, stats["checkpoints"]))
+    of_total = f" of {stats['total_steps']}" if stats["total_steps"] else ""
+    lines = [f"{stats['parameters']:,} parameters, step {stats['steps']}{of_total}, checkpoints at {checkpoints}"]
+    if stats["steps"]:
+        lines += [*_overview(stats), "", *_traffic(stats), "", *_time(stats), ""]
+    return printable("\n".join([*lines, stats["bottleneck"]]))
+
+
+def _overview(stats: dict[str, Any]) -> list[str]:
+    facts = ["loss not finite" if stats["loss"] is None else f"loss {stats['loss']:.4f}"]
+    facts += [f"evaluation loss {stats['eval_loss']:.4f}"] if stats["eval_loss"] is not None else []
+    facts += [f"{stats['skipped_steps']} updates skipped"] if stats["skipped_steps"] else []
+    facts += [f"{stats['tokens_per_second']:,.0f} tokens/s"]
+    memory = [f"peak host memory {format_size(stats['peak_host_bytes'])}"]
+    memory += [f"peak GPU memory {format_size(stats['peak_gpu_bytes'])}"] if stats["peak_gpu_bytes"] else []
+    if stats["device"]:
+        facts[-1] += f" on {stats['device']} in {stats['compute_dtype']}"
+        memory.insert(0, f"{format_size(stats['cache_bytes'])} cache ({stats['cache_policy']}, {stats['io']} I/O)")
+    return [", ".join(facts), ", ".join(memory)]
+
+
+def _traffic(stats: dict[str, Any]) -> list[str]:
+    def row(name: str, rate: float | None, read_bytes: int, write_bytes: int) -> str:
+        shown = "-" if rate is None else f"{rate:.1%}"
+        return f"{name:<22}{shown:>9}{format_size(read_bytes):>12}{format_size(write_bytes):>14}"
+
+    lines = [f"{'':<22}{'hit rate':>9}{'disk read':>12}{'disk written':>14}"]
+    for name, plane in stats["planes"].items():
+        rate = plane["hit_rate"] if plane["hit_bytes"] + plane["miss_bytes"] else None
+        lines.append(row(name, rate, plane["read_bytes"], plane["write_bytes"]))
+    lines.append(row("all steps", stats["cache_hit_rate"], stats["disk_read_bytes"], stats["disk_write_bytes"]))
+    for part in BESIDE_STEPS:
+        if stats[f"{part}_seconds"]:
+            lines.append(row(f"{part}s", None, stats[f"{part}_read_bytes"], stats[f"{part}_write_bytes"]))
+    return lines
+
+
+def _time(stats: dict[str, Any]) -> list[str]:
+    def row(name: str, seconds: float) -> str:
+        return f"{name:<22}{format_duration(seconds):>14}"
+
+    lines = [row(label, stats[key]) + f"{stats[key] / stats['seconds']:>7.0%}" for key, label in TIME_LABELS.items()]
+    lines.append(row("all steps", stats["seconds"]))
+    return lines + [row(f"{part}s", stats[f"{part}_seconds"]) for part in BESIDE_STEPS if stats[f"{part}_seconds"]]
+
+
+def preview_text(number: int, labels: list[int], spans: list[tuple[str, bool]]) -> Text:
+    """Trained tokens are in colour, and between brackets for where there is none."""
+    trained = sum(label != -100 for label in labels[1:])
+    text = Text()
+    text.append(f"Sequence {number}: {len(labels)} tokens, {trained} ⟦trained⟧\n", style="bold")
+    for span, is_trained in spans:
+        text.append(f"⟦{printable(span)}⟧" if is_trained else printable(span), style="green" if is_trained else "dim")
+    return text.append("\n")

@@ -1,0 +1,22 @@
+"""What another cache would have done for a run, from its real schedule and the real policies."""
+
+from typing import Any
+
+from megatrain_tiered.cache.policy import POLICIES
+from megatrain_tiered.cache.simulation import steady_traffic
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
+
+_POINTS = 10
+
+
+def traffic_by_cache_size(status: dict[str, Any], tokens: int) -> tuple[list[int], dict[str, list[int]]]:
+    """Cache sizes, the run's own among them, and for each policy the disk bytes of a steady step of `tokens`."""
+    scheduler = Scheduler.from_json(status["scheduler"])
+    own, full = (status[key] // scheduler.chunk_bytes for key in ("cache_bytes", "full_cache_bytes"))
+    sizes = sorted({own, *(max(SMALLEST_CACHE_SLOTS, full * point // _POINTS) for point in range(_POINTS + 1))})
+    shape = [tokens * status["token_bytes"]]
+    curves = {
+        policy: [steady_traffic(scheduler, shape, slots=slots, policy=policy).disk_bytes for slots in sizes]
+        for policy in POLICIES
+    }
+    return [slots * scheduler.chunk_bytes for slots in sizes], curves

@@ -1,0 +1,137 @@
+"""Where the state lies, and whether the run was stopped, changes no bit of the result."""
+
+import errno
+import logging
+import os
+
+import pytest
+import torch
+
+import megatrain_tiered as mt
+from tests.support import assert_same_bits, make_store, metrics_of, random_rows, tensors_in, tiny_config, tiny_model
+
+ROWS = random_rows(20)  # seven steps of six rows cross into a second epoch
+SMALLEST = "128KiB"
+
+
+def trained(store, folder, stops=(), **options):
+    options = {
+        "batch_size": 6,
+        "micro_batch_size": 2,
+        "max_steps": 7,
+        "learning_rate": 1e-3,
+        "warmup_steps": 2,
+    } | options
+    for stop in (*stops, None):
+        mt.train(store, ROWS, output_dir=folder / "run", stop_after=stop, weight_decay=0.1, **options)
+    mt.export(folder / "run", folder / "out", dtype="fp32")
+    return tensors_in(folder / "out"), metrics_of(folder / "run")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((device, dtype, tied), id=f"{device}-{dtype}", marks=[pytest.mark.gpu] * (device == "cuda"))
+        for device in ("cpu", "cuda")
+        for dtype, tied in (("bf16", False), ("fp32", True))
+    ],
+)
+def baseline(request, tmp_path_factory):
+    """A run with dropout, whose cache holds everything."""
+    device, dtype, tied = request.param
+    folder = tmp_path_factory.mktemp("baseline")
+    store = make_store(folder, tiny_model(tiny_config(tie_word_embeddings=tied, attention_dropout=0.1)))
+    options = {"device": device, "compute_dtype": dtype}
+    weights, metrics = trained(store, folder, **options)
+    assert not any(weights[name].equal(value) for name, value in tensors_in(folder / "source").items())
+    assert sum(line["disk_read_bytes"] + line["disk_write_bytes"] for line in metrics[2:]) == 0
+    return store, options, weights, [line["loss"] for line in metrics]
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {"cache_size": SMALLEST},
+        {"cache_size": SMALLEST, "cache_policy": "lru", "io": "mmap"},
+        {"cache_size": "1MiB", "io": "mmap"},
+        {"cache_size": "1MiB", "cache_policy": "lru", "io": "direct"},
+        {"cache_size": "512KiB", "save_steps": 2},
+        {"cache_size": SMALLEST, "stops": (1, 4)},
+        {"stops": (5,)},
+    ],
+    ids=lambda placement: "-".join(f"{key}={value}" for key, value in placement.items()),
+)
+def test_exported_weights_are_bit_identical(baseline, tmp_path, placement):
+    store, options, weights, losses = baseline
+    found, metrics = trained(store, tmp_path, **options, **placement)
+    assert_same_bits(found, weights)
+    assert [(line["step"], line["loss"]) for line in metrics] == list(enumerate(losses, start=1))
+
+
+def test_the_smallest_cache_is_the_smallest_accepted(tmp_path):
+    with pytest.raises(mt.MegatrainError, match=rf"--cache-size 127KiB is below .* Raise it to {SMALLEST} or more"):
+        mt.train(make_store(tmp_path), ROWS, cache_size="127KiB")
+
+
+def test_work_is_striped_over_work_dirs_and_cleared(baseline, tmp_path, monkeypatch):
+    store, options, weights, _ = baseline
+    drives = [tmp_path / "a", tmp_path / "b"]
+    drives[0].mkdir()
+    (drives[0] / "mine.txt").write_text("not the store's")
+    counts = []
+    rename = os.rename
+
+    def rename_within_drives(source, target):
+        if any(str(source).startswith(f"{drive}/") for drive in drives):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        rename(source, target)
+
+    def count_files(metrics):
+        counts.append([len(list(drive.glob("*/*"))) for drive in drives])
+
+    monkeypatch.setattr(os, "rename", rename_within_drives)
+    found, _ = trained(store, tmp_path, (3,), cache_size=SMALLEST, work_dir=drives, on_step=count_files, **options)
+
+    assert_same_bits(found, weights)
+    assert min(counts[-1]) > 0.8 * max(counts[-1]) > 0
+    assert not (tmp_path / "run" / "work").exists()
+    assert [path.name for drive in drives for path in drive.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.gpu
+def test_a_cache_that_cannot_be_pinned_warns_and_gives_the_same_weights(tmp_path, monkeypatch, caplog):
+    store, options = make_store(tmp_path), {"device": "cuda", "cache_size": "512KiB"}
+    expected, _ = trained(store, tmp_path / "pinned", **options)
+    runtime = torch.cuda.cudart()
+
+    class Refusing:
+        def __getattr__(self, name):
+            return getattr(runtime, name)
+
+        def cudaHostRegister(self, address, nbytes, flags):
+            return runtime.cudaHostRegister(address, 0, flags)  # a real failure, which CUDA remembers
+
+    monkeypatch.setattr(torch.cuda, "cudart", Refusing)
+    with caplog.at_level(logging.WARNING):
+        found, _ = trained(store, tmp_path / "unpinned", **options)
+
+    assert "Could not pin the 512 KiB cache" in caplog.text
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.gpu
+def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path):
+    """Tiny layers finish before the host issues the next operation, which would hide a missing event."""
+    config = tiny_config(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=4)
+    config.save_pretrained(tmp_path / "source")
+    store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
+    rows, found = random_rows(1536, 60, 64), []  # within one block of the attention kernel, so it is deterministic
+
+    for name, cache in (("all", None), ("some", "1GiB")):
+        mt.train(store, rows, device="cuda", batch_size=512, cache_size=cache, output_dir=tmp_path / name, no_save=True)
+        found.append([(line["loss"], line["grad_norm"]) for line in metrics_of(tmp_path / name)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("megatrain_tiered.engine.lanes._CudaLane._wait", lambda self, events: torch.cuda.synchronize())
+        mt.train(store, rows, device="cuda", batch_size=512, no_save=True)
+
+    assert found == [[(line["loss"], line["grad_norm"]) for line in metrics_of(store)]] * 2
