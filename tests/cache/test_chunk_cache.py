@@ -1,0 +1,131 @@
+"""The cache against a plain dictionary, over random schedules, sizes and delays."""
+
+import random
+import threading
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatrain_tiered.cache.arena import Arena
+from megatrain_tiered.cache.chunk_cache import ChunkCache
+from megatrain_tiered.chunks import GRADIENT, WEIGHT, Access, Chunk, Mode
+
+SIZE = 4096
+
+
+class SlowDisk:
+    def __init__(self, seed):
+        self.values, self.random, self.writes = {}, random.Random(seed), 0
+
+    def is_zero(self, chunk):
+        return chunk not in self.values
+
+    def read(self, chunk, buffer):
+        value = self.values.get(chunk, 0)
+        time.sleep(self.random.choice([0, 0, 0.001]))
+        buffer.fill(value)
+
+    def write(self, chunk, buffer):
+        self.writes += 1
+        time.sleep(self.random.choice([0, 0, 0.002]))
+        self.values[chunk] = int(buffer[-1])
+
+
+class LateDevice:
+    """Like a GPU, it touches a slot some time after the host has released it."""
+
+    def __init__(self, work, after):
+        self.work, self.after, self.lock = work, after, threading.Lock()
+
+    def synchronize(self):
+        with self.lock:
+            if self.work:
+                for fence in self.after:
+                    fence.synchronize()
+                self.work()
+                self.work = self.after = None
+
+
+def valid_operations(raw, live):
+    """A spill is created and consumed in turn. `live` holds those that exist."""
+    operations = []
+    for numbers, writes in raw:
+        operation = []
+        for number in numbers:
+            if number % 3:
+                operation.append(Access(Chunk("unit", WEIGHT, number), Mode.UPDATE if writes else Mode.READ, SIZE))
+            else:
+                chunk = Chunk("unit", GRADIENT, number)
+                operation.append(Access(chunk, Mode.CONSUME if chunk in live else Mode.CREATE, SIZE))
+                live ^= {chunk}
+        operations.append(operation)
+    return operations
+
+
+raw_operations = st.lists(st.tuples(st.sets(st.integers(0, 23), min_size=1, max_size=4), st.booleans()), max_size=25)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    passes=st.lists(st.tuples(raw_operations, st.booleans()), min_size=1, max_size=4),
+    slots=st.integers(4, 26),
+    policy=st.sampled_from(["lru", "lookahead"]),
+    seed=st.integers(0, 100),
+)
+def test_no_write_is_lost_and_no_read_is_stale(passes, slots, policy, seed):
+    disk, live, expected, stale, fences = SlowDisk(seed), set(), {}, [], []
+    cache = ChunkCache(disk, Arena(slots, SIZE, pin=False), policy)
+    schedules = [valid_operations(raw, live) for raw, _ in passes]
+
+    def issue(lease, value):
+        before, mode = expected.get(lease.access.chunk, 0), lease.access.mode
+
+        def work():
+            if mode is not Mode.CREATE and not (lease.data == before).all():
+                stale.append(lease.access)
+            if mode in (Mode.UPDATE, Mode.CREATE):
+                lease.data.fill_(value)
+
+        if mode in (Mode.UPDATE, Mode.CREATE):
+            expected[lease.access.chunk] = value
+        return work
+
+    for index, (operations, (_, flushes)) in enumerate(zip(schedules, passes, strict=True)):
+        later = [access for schedule in schedules[index + 1 :] for operation in schedule for access in operation]
+        cache.plan([access for operation in operations for access in operation], later)
+        for operation in operations:
+            leases = cache.acquire(len(operation))
+            assert [lease.access for lease in leases] == operation
+            works = [issue(lease, len(fences) + 1) for lease in leases]
+            earlier = [lease.fence for lease in leases if lease.fence]
+            fences.append(LateDevice(lambda works=works: [work() for work in works], earlier))
+            cache.release(len(operation), fences[-1])
+        if flushes or index == len(passes) - 1:
+            cache.flush()
+            state = {chunk: value for chunk, value in expected.items() if chunk.plane == WEIGHT}
+            assert {chunk: disk.values.get(chunk) for chunk in state} == state
+    for fence in fences:
+        fence.synchronize()
+    cache.close()
+    assert stale == []
+
+
+def test_a_failed_write_reaches_the_caller_and_stops_later_ones():
+    class FailingDisk(SlowDisk):
+        def write(self, chunk, buffer):
+            self.writes += 1
+            raise OSError("the disk is gone")
+
+    disk = FailingDisk(0)
+    cache = ChunkCache(disk, Arena(1, SIZE, pin=False), "lru")
+    cache.plan([Access(Chunk("unit", WEIGHT, number), Mode.UPDATE, SIZE) for number in range(5)])
+    cache.acquire(1)
+    cache.release(1, None)
+    for _ in range(2):
+        with pytest.raises(OSError, match="the disk is gone"):
+            cache.acquire(1)
+    with pytest.raises(OSError, match="the disk is gone"):
+        cache.flush()
+    assert disk.writes == 1

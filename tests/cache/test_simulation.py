@@ -1,0 +1,33 @@
+"""The traffic bounds at the sizes of real models, which only a simulation can afford."""
+
+import pytest
+
+from megatrain_tiered.cache.residency import prefetch_depth
+from megatrain_tiered.cache.simulation import slots_to_hold, steady_traffic
+from megatrain_tiered.quantities import MIB, ceil_div
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler, UnitShape
+
+CHUNK, LAYERS = 16 * MIB, 8
+SIZES = [114_688_000, *[233_062_400] * LAYERS, 114_692_096]  # Qwen2 at the 7B width
+SCHEDULER = Scheduler(
+    [UnitShape(f"unit-{index}", size, ((0, size),)) for index, size in enumerate(SIZES)],
+    chunk_bytes=CHUNK,
+    item_bytes=2,
+    tied=False,
+)
+SHAPE = [16384 * 3584 * 2] * 2
+
+
+@pytest.mark.parametrize("slots", [8, 9, 30, 100, 250, 500, 1000, 1500, 1740, 1800])
+def test_lookahead_meets_its_bound_and_never_loses_to_lru(slots):
+    found, lru = (steady_traffic(SCHEDULER, SHAPE, slots=slots, policy=policy) for policy in ("lookahead", "lru"))
+    activations = (LAYERS - 1) * ceil_div(sum(SHAPE), CHUNK)
+    left = (slots - prefetch_depth(slots) - SMALLEST_CACHE_SLOTS - activations) * CHUNK
+    assert found.disk_bytes <= min(30 * sum(SIZES) - 2 * left, lru.disk_bytes)
+
+
+@pytest.mark.parametrize("policy", ["lookahead", "lru"])
+def test_slots_to_hold_is_enough_and_tight(policy):
+    slots = slots_to_hold(SCHEDULER.step(SHAPE, update=True))
+    assert steady_traffic(SCHEDULER, SHAPE, slots=slots + prefetch_depth(slots), policy=policy).disk_bytes == 0
+    assert steady_traffic(SCHEDULER, SHAPE, slots=slots - 1, policy=policy).disk_bytes > 0

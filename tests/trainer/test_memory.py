@@ -1,0 +1,86 @@
+"""Peak memory of real processes, as the kernel counts it."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import megatrain_tiered as mt
+from megatrain_tiered.quantities import MIB, parse_size
+from tests.support import COMMAND, make_store, random_rows, run_cli, tiny_config, write_jsonl
+
+# A process inherits its parent's peak, so a small one stands between the tests and the command.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+def peak_bytes(*arguments):
+    command = [sys.executable, "-c", MEASURE, *COMMAND, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return int(result.stdout)
+
+
+def wide_source(folder, layers, **changes):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": layers, "dtype": torch.bfloat16}
+    tiny_config(**sizes | changes).save_pretrained(folder / "config")
+    mt.export(mt.convert(folder / "config", folder / "random", random_init=True).path, folder / "source")
+    return folder / "source"
+
+
+def test_peak_memory_does_not_grow_with_depth(tmp_path):
+    data, peaks = write_jsonl(tmp_path / "rows.jsonl", random_rows(8, 32, 32)), []
+    for layers in (3, 30):  # 23 and 225 MiB of weights, and six times that in state
+        folder = tmp_path / str(layers)
+        source, store = wide_source(folder, layers), folder / "store"
+        train = ("--data", data, "--batch-size", 4, "--cache-size", "32MiB", "--device", "cpu", "--compute-dtype", "fp32")
+        peaks.append({
+            "convert": peak_bytes("convert", source, store),
+            "random": peak_bytes("convert", source, folder / "other", "--random-init"),
+            "train": peak_bytes("train", store, *train),
+            "export": peak_bytes("export", store, folder / "out"),
+        })  # fmt: skip
+    shallow, deep = peaks
+    assert {command: deep[command] - peak for command, peak in shallow.items() if deep[command] > peak + 16 * MIB} == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "spare"),
+    [
+        ({}, (), 0),
+        ({"vocab_size": 16000, "tie_word_embeddings": True}, ("--micro-batch-size", 4, "--io", "mmap"), 150 * MIB),
+        ({"attention_dropout": 0.1}, ("--micro-batch-size", 4), 0),
+    ],
+    ids=["smallest", "large-vocabulary", "full-scores"],
+)
+def test_train_stays_under_the_host_memory_that_it_asks_for(tmp_path, changes, flags, spare):
+    store = mt.convert(wide_source(tmp_path, 4, **changes), tmp_path / "store").path
+    data = write_jsonl(tmp_path / "rows.jsonl", random_rows(8, 200, 256))
+    train = ("train", store, "--data", data, "--batch-size", 4, "--device", "cpu", "--compute-dtype", "fp32", *flags)
+
+    refused = run_cli(*train, "--host-memory", "100MiB")
+    assert refused.returncode == 1
+    budget = parse_size(re.search(r"100MiB is below .* Raise it to (\S+) or more", refused.stderr)[1]) + spare
+
+    assert 0.6 * budget < peak_bytes(*train, "--host-memory", budget) <= budget
+    assert mt.stats(store)["cache_bytes"] < mt.stats(store)["full_cache_bytes"]
+
+
+def test_a_cache_size_that_does_not_fit_the_host_memory_is_refused(tmp_path):
+    with pytest.raises(mt.MegatrainError, match=r"--host-memory 200MiB is below .* 1 MiB cache\).* lower --cache-size"):
+        mt.train(make_store(tmp_path), random_rows(4), host_memory="200MiB", cache_size="1MiB")
+
+
+@pytest.mark.gpu
+def test_gpu_memory_is_a_cap_and_running_out_names_the_option(tmp_path):
+    store, rows = mt.convert(wide_source(tmp_path, 4), tmp_path / "store").path, random_rows(256, 256, 256)
+    options = {"device": "cuda", "batch_size": 128, "gpu_memory": "512MiB", "no_save": True}
+    mt.train(store, rows, **options)
+    assert 0 < mt.stats(store)["peak_gpu_bytes"] <= 512 * MIB
+    with pytest.raises(mt.MegatrainError, match="The GPU ran out of its 512 MiB. Lower --micro-batch-size"):
+        mt.train(store, rows, micro_batch_size=128, **options)
