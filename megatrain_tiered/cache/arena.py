@@ -13,6 +13,7 @@ import torch
 
 from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.quantities import format_size
+from megatrain_tiered.store.backends import aligned_buffer
 
 logger = logging.getLogger(__name__)
 
@@ -23,15 +24,12 @@ class Arena:
     def __init__(self, slots: int, slot_bytes: int, *, pin: bool) -> None:
         self.nbytes = slots * slot_bytes
         try:
-            mapping = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self.arrays = aligned_buffer(self.nbytes).reshape(slots, slot_bytes)
         except OSError as error:
             raise BudgetError(
                 f"Could not reserve {format_size(self.nbytes)} for the cache: {error.strerror}. "
                 "Lower --host-memory or --cache-size."
             ) from error
-        with suppress(AttributeError, OSError):  # huge pages only speed things up, and not every kernel has them
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.arrays = np.frombuffer(mapping, dtype=np.uint8).reshape(slots, slot_bytes)
         self.tensors = torch.from_numpy(self.arrays)
         self.pinned = pin and self._pin()
 

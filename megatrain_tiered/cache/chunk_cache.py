@@ -52,7 +52,8 @@ class ChunkCache:
         self._pool = ThreadPoolExecutor(IO_THREADS, thread_name_prefix="disk")
         self._fences: list[Fence | None] = [None] * slots
         self._slot_io: list[Future[None] | None] = [None] * slots  # the last transfer through each slot
-        self._chunk_io: dict[Chunk, Future[None]] = {}  # the last transfer of each chunk, since the last flush
+        self._chunk_io: dict[Chunk, Future[None]] = {}  # the last transfer of each chunk, until it is long done
+        self._prune_at = 0
         self._from_disk = [False] * slots
         self._failure: BaseException | None = None
         self._traffic = Traffic()
@@ -90,10 +91,6 @@ class ChunkCache:
         """Write every dirty chunk of the state, and wait until no transfer is under way."""
         for resident in self._residency.clean():
             self._submit(resident.slot, resident, None)
-        self.drain()
-        self._chunk_io.clear()
-
-    def drain(self) -> None:
         for future in self._slot_io:
             self._wait(future, None)
 
@@ -126,6 +123,9 @@ class ChunkCache:
         if written:
             self._traffic.written[written.chunk.plane] += written.nbytes
             self._chunk_io[written.chunk] = future
+        if len(self._chunk_io) >= self._prune_at:
+            self._chunk_io = {chunk: each for chunk, each in self._chunk_io.items() if not each.done()}
+            self._prune_at = 2 * len(self._chunk_io) + 64
 
     def _transfer(
         self,

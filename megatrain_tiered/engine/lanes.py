@@ -6,6 +6,7 @@ On a GPU a lane is a CUDA stream. On the CPU work happens as it is issued, so th
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -63,11 +64,16 @@ class Lane:
         return _Moment(time.perf_counter())
 
 
+@cache  # cuBLAS keeps a workspace for every stream that it has seen, so all runs of a process share the same ones
+def _stream(name: str, device: torch.device) -> torch.cuda.Stream:
+    # The update's short kernels pace the copies, so they must not queue behind a layer's long ones.
+    return torch.cuda.Stream(device, priority=-1 if name == UPDATE else 0)
+
+
 class _CudaLane(Lane):
     def __init__(self, name: str, device: torch.device) -> None:
         super().__init__(name)
-        # The update's short kernels pace the copies, so they must not queue behind a layer's long ones.
-        self._stream = torch.cuda.Stream(device, priority=-1 if name == UPDATE else 0)
+        self._stream = _stream(name, device)
 
     def _wait(self, events: Iterable[Any]) -> None:
         for event in events:

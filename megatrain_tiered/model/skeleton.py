@@ -19,8 +19,9 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
-def load_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    """`folder` may also be the config file itself."""
+def load_config(path: Path, *, trust_remote_code: bool = False) -> Any:
+    """From a model's folder, or from a config file."""
+    folder = path.parent if path.name == "config.json" else path  # a model's own code is found only from its folder
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers validates configs with errors of many types

@@ -43,6 +43,7 @@ _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # enough for the matrix kern
 _SLICE_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 # What the process still grows by after it is measured: code paged in, kernels loaded, thread stacks, the heap's slack.
 _HEADROOM_BYTES = {"cpu": 96 * MIB, "cuda": 256 * MIB}
+_GPU_SHARE, _GPU_WORKSPACE_BYTES = 0.9, 128 * MIB  # the rest goes to the allocator's rounding, and to cuBLAS
 _BYTES_PER_CHUNK = 2048  # its checksum, its manifest entry, its places in two schedules and in the timeline
 _BYTES_PER_SEQUENCE = 16
 
@@ -112,7 +113,8 @@ def assemble(
         grouping = Grouping(sequences, tokens, isolated=options.packing == "isolated")
         sizes, device_bytes, useful_slots = needs(grouping)
         host_room = budget.limit_bytes - runtime_bytes(useful_slots) - budget.least_slots(useful_slots) * chunk_bytes
-        if sequences or tokens <= length or device_bytes <= (gpu_bytes if on_gpu else host_room):
+        gpu_room = _GPU_SHARE * gpu_bytes - _GPU_WORKSPACE_BYTES
+        if sequences or tokens <= length or device_bytes <= (gpu_room if on_gpu else host_room):
             break
         tokens //= 2
     if on_gpu and sizes.nbytes > gpu_bytes:

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from megatrain_tiered.model import attention
+from megatrain_tiered.model.attention import Documents, attend
+from tests.support import relative_error
+
+CASES = {
+    "causal": {},
+    "window": {"sliding_window": 21},
+    "softcap": {"softcap": 1.5},
+    "sinks and window": {"sinks": True, "sliding_window": 21},
+}
+
+
+def inputs(length, device, dtype, sinks):
+    torch.manual_seed(0)
+    shapes = [(1, 4, length, 32), (1, 2, length, 32), (1, 2, length, 32), *[(4,)] * sinks]
+    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def dense(query, key, value, sinks=None, *, lengths, sliding_window=10**9, softcap=None):
+    query, key, value = (each.double().repeat_interleave(4 // each.shape[1], dim=1) for each in (query, key, value))
+    scores = query @ key.mT / 32**0.5
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    place, document = torch.arange(sum(lengths)), torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = place[:, None] - place
+    weights = scores.exp() * ((distance >= 0) & (distance < sliding_window) & (document[:, None] == document)).to(scores)
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return (weights / total @ value).transpose(1, 2)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("lengths", [(70,), (30, 3, 37)], ids=["one", "packed"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=["fp32", "bf16"])
+def test_output_and_gradients_match_a_full_score_matrix(monkeypatch, device, case, lengths, dtype, tolerance):
+    monkeypatch.setitem(attention.BLOCK_SCORES, device, 1)  # blocks of 16 queries
+    options = dict(CASES[case])
+    tensors = inputs(70, device, dtype, options.pop("sinks", False))
+    documents = Documents.of(lengths, torch.device(device)) if lengths[1:] else None
+
+    sinks = tensors[3] if tensors[3:] else None
+    found, _ = attend(torch.nn.Module(), *tensors[:3], None, s_aux=sinks, documents=documents, **options)
+    expected = dense(*tensors, lengths=lengths, **options)
+
+    direction = torch.randn_like(found)
+    gradients = (torch.autograd.grad((each * direction).sum(), tensors) for each in (found, expected))
+    for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
+        assert relative_error(ours, theirs) < tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("packed", [False, True])
+def test_no_full_score_matrix_exists_on_the_gpu(case, packed):
+    length, options = 32768, dict(CASES[case])
+    query, key, value, *sinks = inputs(length, "cuda", torch.bfloat16, options.pop("sinks", False))
+    documents = Documents.of((length - 100, 100), query.device) if packed else None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        output, _ = attend(torch.nn.Module(), query, key, value, None, s_aux=(sinks or [None])[0], documents=documents, **options)
+        output.sum().backward()
+
+    assert torch.cuda.max_memory_allocated() - before < 4 * length * length * 2 / 4  # a quarter of the bf16 scores
+    varlen = case == "window" or (case == "causal" and packed)
+    assert any("varlen_attn" in event.name for event in profile.events()) == varlen

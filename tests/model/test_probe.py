@@ -1,0 +1,140 @@
+"""Architectures that the project does not know."""
+
+import json
+import logging
+
+import pytest
+import torch
+from transformers import AutoConfig
+from transformers.models.gemma2 import modeling_gemma2 as gemma
+from transformers.models.olmo import modeling_olmo
+
+import megatrain_tiered as mt
+from megatrain_tiered.model import probe
+from megatrain_tiered.model.attention import STREAMED
+from tests.support import (
+    first_gradients,
+    flat,
+    make_store,
+    padded_batch,
+    random_rows,
+    relative_error,
+    run_cli,
+    tensors_in,
+    tiny_config,
+    tiny_model,
+    write_jsonl,
+)
+
+ROWS = random_rows(5, 12, 30)
+
+
+def assert_trains_like(model, store, **options):
+    loss, gradients = first_gradients(store, ROWS, micro_batch_size=2, **options)
+    expected = model(**padded_batch(ROWS), use_cache=False).loss
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-6)
+    assert relative_error(flat(gradients), flat({name: each.grad for name, each in model.named_parameters()})) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "eager"),
+    [
+        ("starcoder2", {"sliding_window": 8}, False),
+        ("olmo", {"tie_word_embeddings": True}, False),  # its head has no tensor of its own
+        ("opt", {"dropout": 0.0, "ffn_dim": 64, "word_embed_proj_dim": 32}, False),
+        ("bloom", {}, True),
+    ],
+)
+def test_one_that_passes_the_probe_trains_correctly(tmp_path, caplog, name, changes, eager):
+    model = tiny_model(tiny_config(name, **changes))
+    with caplog.at_level(logging.WARNING):
+        store = make_store(tmp_path, model)
+    assert ("its own eager attention" in caplog.text) == eager
+    assert_trains_like(model, store)
+
+
+@pytest.mark.parametrize("name", ["gemma", "glm4", "olmoe", "qwen2_moe", "smollm3", "mistral3"])
+def test_configs_of_full_size_shrink_and_pass(name):
+    assert probe.choose_attention(AutoConfig.for_model(name), trust_remote_code=False) == STREAMED
+
+
+def test_one_whose_layers_share_a_second_path_is_refused(tmp_path, monkeypatch):
+    forward = modeling_olmo.OlmoModel.forward
+
+    def with_a_skip_connection(self, input_ids=None, inputs_embeds=None, **options):
+        embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        output = forward(self, inputs_embeds=embedded, **options)
+        output.last_hidden_state = output.last_hidden_state + embedded
+        return output
+
+    monkeypatch.setattr(modeling_olmo.OlmoModel, "forward", with_a_skip_connection)
+    with pytest.raises(mt.MegatrainError, match=r"olmo model is not supported.*differs from plain autograd's by"):
+        make_store(tmp_path, tiny_model(tiny_config("olmo")))
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("name", ["bert", "gemma3n_text"])
+def test_real_ones_that_would_train_wrongly_are_refused(tmp_path, name):
+    AutoConfig.for_model(name).save_pretrained(tmp_path)
+    with pytest.raises(mt.MegatrainError, match=f"A {name} model"):
+        mt.convert(tmp_path, tmp_path / "store", random_init=True)
+
+
+def test_isolated_packing_is_refused_with_a_models_own_masks(tmp_path):
+    with pytest.raises(mt.MegatrainError, match="cannot use --packing isolated"):
+        mt.train(make_store(tmp_path, tiny_model(tiny_config("bloom"))), ROWS, packing="isolated")
+
+
+def test_tensors_that_a_model_keeps_in_fp32_are_computed_with_in_fp32(tmp_path, monkeypatch, device):
+    model, seen, forward = tiny_model(tiny_config("gemma2", head_dim=16)), set(), gemma.Gemma2RMSNorm.forward
+    monkeypatch.setattr(gemma.Gemma2PreTrainedModel, "_keep_in_fp32_modules_strict", ["norm"], raising=False)
+
+    def noting(self, hidden):
+        seen.add(tuple(self.weight.tolist()))
+        return forward(self, hidden)
+
+    monkeypatch.setattr(gemma.Gemma2RMSNorm, "forward", noting)
+    store = make_store(tmp_path, model)
+    mt.train(store, ROWS, device=device, compute_dtype="bf16", max_steps=2, save_steps=1, save_total_limit=2)
+    mt.train(store, ROWS, device=device, compute_dtype="bf16", max_steps=4, eval_data=ROWS, save_total_limit=3)
+
+    names = [name for name, _ in model.named_parameters() if "norm" in name]
+    assert {tuple(mt.Store.open(store).tensor(name, step).tolist()) for name in names for step in (0, 1, 4)} <= seen
+    mt.export(store, tmp_path / "out", dtype="bf16")
+    assert {name for name, each in tensors_in(tmp_path / "out").items() if each.dtype == torch.float32} == set(names)
+
+
+REMOTE_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+
+pathlib.Path({marker!r}).touch()
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    source, store, marker = tmp_path / "source", tmp_path / "store", tmp_path / "ran"
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    tiny_model().save_pretrained(source)
+    (source / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
+
+    with pytest.raises(mt.MegatrainError, match="--trust-remote-code"):
+        mt.convert(source, store)
+    assert not marker.exists()
+    assert run_cli("convert", source, store, "--trust-remote-code").returncode == 0
+    marker.unlink()
+    with pytest.raises(mt.MegatrainError, match="--trust-remote-code"):
+        mt.train(store, ROWS)
+    mt.export(store, tmp_path / "out")
+    assert (tmp_path / "out/own.py").exists() and not marker.exists()
+    trained = run_cli("train", store, "--data", write_jsonl(tmp_path / "rows.jsonl", ROWS), "--trust-remote-code")
+    assert trained.returncode == 0, trained.stderr
