@@ -59,5 +59,5 @@ def _library(purpose: str) -> Any:
     try:
         import datasets
     except ImportError:
-        raise DataError(f"{purpose} needs the datasets library: pip install 'megatrain-tiered[datasets]'.") from None
+        raise DataError(f"{purpose} needs the datasets library: pip install datasets.") from None
     return datasets

@@ -36,7 +36,9 @@ def plot_stats(store: str | os.PathLike[str], file: str | os.PathLike[str]) -> N
         return [math.nan if line.get(key) is None else line[key] for line in lines]
 
     figure = Figure(figsize=(13, 6.5), layout="constrained")
-    axes: Any = figure.subplot_mosaic([["loss", "speed", "traffic"], ["hits", "time", "traffic"]], width_ratios=[1, 1, 1.2])
+    axes: Any = figure.subplot_mosaic(
+        [["loss", "speed", "traffic"], ["hits", "time", "traffic"]], width_ratios=[1, 1, 1.2]
+    )
     figure.suptitle(f"{opened.path.resolve().name}: {opened.layout.parameters:,} parameters", parse_math=False)
     axes["loss"].plot(steps, series("loss"), label="training", **style)
     if evaluated := [(line["step"], line["eval_loss"]) for line in lines if line.get("eval_loss") is not None]:

@@ -25,7 +25,9 @@ def dense(query, key, value, sinks=None, *, lengths, sliding_window=10**9, softc
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     place, document = torch.arange(sum(lengths)), torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     distance = place[:, None] - place
-    weights = scores.exp() * ((distance >= 0) & (distance < sliding_window) & (document[:, None] == document)).to(scores)
+    weights = scores.exp() * ((distance >= 0) & (distance < sliding_window) & (document[:, None] == document)).to(
+        scores
+    )
     total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
     return (weights / total @ value).transpose(1, 2)
 
@@ -60,7 +62,9 @@ def test_no_full_score_matrix_exists_on_the_gpu(case, packed):
     before = torch.cuda.memory_allocated()
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        output, _ = attend(torch.nn.Module(), query, key, value, None, s_aux=(sinks or [None])[0], documents=documents, **options)
+        output, _ = attend(
+            torch.nn.Module(), query, key, value, None, s_aux=(sinks or [None])[0], documents=documents, **options
+        )
         output.sum().backward()
 
     assert torch.cuda.max_memory_allocated() - before < 4 * length * length * 2 / 4  # a quarter of the bf16 scores

@@ -38,7 +38,18 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path):
     for layers in (3, 30):  # 23 and 225 MiB of weights, and six times that in state
         folder = tmp_path / str(layers)
         source, store = wide_source(folder, layers), folder / "store"
-        train = ("--data", data, "--batch-size", 4, "--cache-size", "32MiB", "--device", "cpu", "--compute-dtype", "fp32")
+        train = (
+            "--data",
+            data,
+            "--batch-size",
+            4,
+            "--cache-size",
+            "32MiB",
+            "--device",
+            "cpu",
+            "--compute-dtype",
+            "fp32",
+        )
         peaks.append({
             "convert": peak_bytes("convert", source, store),
             "random": peak_bytes("convert", source, folder / "other", "--random-init"),

@@ -67,7 +67,9 @@ def test_the_simulation_predicts_the_bytes_of_a_real_step(store, policy):
 
 
 def kernel_counters():
-    return {key: int(value) for key, value in (line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())}
+    return {
+        key: int(value) for key, value in (line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    }
 
 
 @pytest.mark.parametrize("counters", [("rchar", "wchar"), ("read_bytes", "write_bytes")], ids=["calls", "device"])

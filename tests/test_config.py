@@ -1,0 +1,69 @@
+import dataclasses
+
+import pytest
+from transformers import TrainingArguments
+
+from megatrain_tiered import MegatrainError
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.config_file import read_config
+from megatrain_tiered.quantities import parse_duration, parse_size, size_flag
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2GB", 2 * 10**9), ("2G", 2 << 30), ("3.5 GiB", 7 << 29), ("1tb", 10**12), ("512Mi", 512 << 20), ("4096", 4096)],
+)
+def test_sizes_read_as_people_type_them(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("size", [1, 1023, 1025, 10**6, 2**30 - 1, 2**30 + 1, 123_456_789_012])
+def test_a_suggested_size_is_never_too_small(size):
+    assert size <= parse_size(size_flag(size)) <= 1.011 * size
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("23h", 82800), ("1h30m", 5400), ("90", 90), ("1-02:00:05", 93605)])
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+def test_defaults_are_those_of_training_arguments():
+    theirs = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
+    noted = {"num_train_epochs", "report_to", "save_steps", "save_total_limit"}
+    ours = {name: value for name, value in vars(TrainOptions()).items() if name in theirs.keys() - noted}
+    assert len(ours) >= 12
+    assert ours == {name: theirs[name] for name in ours}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("run.yaml", b"learning_rate: 1e-5\nmax_time: 1:30:00\nfreeze: [a, b]\nseed: 010\n"),
+        ("run.YML", "learning-rate: 1.0e-5\r\nmax_time: 90m\r\nfreeze:\r\n- a\r\n- b\r\nseed: 10".encode("utf-16")),
+        ("run.toml", b'\xef\xbb\xbflearning_rate = 1e-5\nmax_time = "1.5h"\nfreeze = ["a", "b"]\nseed = 10\n'),
+    ],
+)
+def test_config_files(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    expected = TrainOptions(learning_rate=1e-5, max_time=5400, freeze=("a", "b"), seed=10)
+    assert TrainOptions.from_mapping(read_config(tmp_path / name)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("learning_rat: 1", "no option 'learning_rat'. Did you mean learning_rate?"),
+        ("seed: 1\nseed: 2", "seed is set twice"),
+        ("- seed", "must hold options and their values"),
+        ("seed: [", "is not valid.*line 1"),
+        ("batch_size: 2.5", "--batch-size is 2.5, but must be a whole number"),
+        ("no_save: maybe", "must be true or false"),
+        ("batch_size: 4\ngradient_accumulation_steps: 2", "batch_size cannot be set together with"),
+        ("data: {path: x}", "must be a path or a list of paths"),
+        ("seed: !!python/name:os.getcwd", "is not valid"),
+    ],
+)
+def test_a_bad_config_file_is_refused(tmp_path, content, message):
+    (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(MegatrainError, match=f"run.yaml.*{message}"):
+        read_config(tmp_path / "run.yaml")

@@ -1,0 +1,25 @@
+"""Rewrites the table of train's options in docs/options.md from their declarations. A test checks that it is current."""
+
+import dataclasses
+from itertools import groupby
+from pathlib import Path
+
+from megatrain_tiered.cli.options import describe
+from megatrain_tiered.config import TrainOptions, flag
+
+PAGE = Path(__file__).parent.parent / "docs" / "options.md"
+MARKER = "<!-- The rest of this page is written by tools/options_table.py. -->\n"
+
+
+def page() -> str:
+    text = PAGE.read_text().partition(MARKER)[0] + MARKER
+    for group, options in groupby(dataclasses.fields(TrainOptions), lambda option: option.metadata["group"]):
+        text += f"\n## {group.capitalize()}\n\n| option | meaning |\n| --- | --- |\n"
+        for option in options:
+            usage = f"{flag(option.name)} {option.metadata['kind'].metavar}".strip().replace("|", "\\|")
+            text += f"| `{usage}` | {describe(option)}{' Repeatable.' * (option.default == ())} |\n"
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
