@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from megatrain_tiered.report.stats import stats
     from megatrain_tiered.report.trace import write_trace
     from megatrain_tiered.store.store import Store
+    from megatrain_tiered.store.verification import verify
     from megatrain_tiered.trainer.inputs import preview
+    from megatrain_tiered.trainer.rewinding import rollback
     from megatrain_tiered.trainer.run import TrainResult, train
 
 __all__ = [
@@ -26,9 +28,11 @@ __all__ = [
     "export",
     "plot_stats",
     "preview",
+    "rollback",
     "run_demo",
     "stats",
     "train",
+    "verify",
     "write_trace",
 ]
 
@@ -40,9 +44,11 @@ _MODULES = {
     "export": "interchange.exporting",
     "plot_stats": "report.plot",
     "preview": "trainer.inputs",
+    "rollback": "trainer.rewinding",
     "run_demo": "demo",
     "stats": "report.stats",
     "train": "trainer.run",
+    "verify": "store.verification",
     "write_trace": "report.trace",
 }
 

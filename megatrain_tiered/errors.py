@@ -27,3 +27,7 @@ class StoreError(MegatrainError):
 
 class CorruptionError(StoreError):
     """A file of the store is not what was written."""
+
+
+class ModelFileError(CorruptionError):
+    """That file belongs to no one checkpoint, so going back to another would not help."""

@@ -46,6 +46,12 @@ def format_size(size_bytes: float) -> str:
     return f"{number:.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"
 
 
+def format_written(size_bytes: float) -> str:
+    """In decimal units, in which drives are rated for endurance."""
+    unit, scale = ("TB", 1e12) if size_bytes >= 1e10 else ("GB", 1e9) if size_bytes >= 1e8 else ("MB", 1e6)
+    return f"{size_bytes / scale:,.0f} {unit}" if size_bytes >= 100 * scale else f"{size_bytes / scale:.3g} {unit}"
+
+
 def size_flag(size_bytes: float) -> str:
     """A size to paste into a flag: rounded up, so that it parses to at least `size_bytes`."""
     number, unit = _scaled(size_bytes)

@@ -1,4 +1,4 @@
-"""Rewrites the table of train's options in docs/options.md from their declarations. A test checks that it is current."""
+"""Rewrites the tables in docs/options.md from the options' declarations. A test checks that they are current."""
 
 import dataclasses
 from itertools import groupby

@@ -101,6 +101,11 @@ class ChunkCache:
         del self._intervals[: len(intervals)]  # workers may be appending
         return traffic, intervals
 
+    def raise_failure(self) -> None:
+        """Raise what went wrong in a worker, if anything did."""
+        if self._failure:
+            raise self._failure
+
     def close(self) -> None:
         self._pool.shutdown()
 
@@ -155,5 +160,4 @@ class ChunkCache:
             future.result()
             label = f"{chunk.unit} {chunk.plane}" if chunk else "flush"
             self._intervals.append(Interval(DISK_WAIT, label, start, time.perf_counter()))
-        if self._failure:
-            raise self._failure
+        self.raise_failure()

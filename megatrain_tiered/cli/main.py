@@ -156,3 +156,34 @@ def preview(store: Path, rows: int | None, as_json: bool, **flags: Any) -> None:
             else:
                 console().print(views.preview_text(number, row.labels, row.spans))
         click.echo(sequences.summary().describe(), err=True)
+
+
+@main.command()
+@click.argument("store", type=_FOLDER)
+def verify(store: Path) -> None:
+    """Check every checkpoint against its manifest."""
+    from megatrain_tiered.store.verification import advice
+
+    with display() as shown:
+        found = api.verify(store, progress=shown.progress)
+    for problem in found.problems:
+        click.echo(printable(problem))
+    click.echo(f"Intact checkpoints: {', '.join(map(str, found.intact)) or 'none'}.")
+    if found.problems:
+        way_back = advice(api.Store.open(store), max(found.intact, default=None))
+        raise MegatrainError(f"{store} is damaged. {way_back}")
+
+
+@main.command()
+@click.argument("store", type=_FOLDER)
+@click.option("--step", type=int, metavar="N", required=True, help="The checkpoint to go back to.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+def rollback(store: Path, step: int, yes: bool) -> None:
+    """Drop the checkpoints after a step."""
+    steps = api.Store.open(store).steps()
+    if step in steps[:-1] and not yes:
+        later = ", ".join(str(each) for each in steps if each > step)
+        click.confirm(printable(f"Delete the checkpoints of {store} at step {later}?"), abort=True, err=True)
+    with display() as shown:
+        api.rollback(store, step, progress=shown.progress)
+    click.echo(printable(f"{store} is at step {step}."))

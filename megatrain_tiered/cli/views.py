@@ -5,7 +5,7 @@ from typing import Any
 from rich.text import Text
 
 from megatrain_tiered.cli.terminal import printable
-from megatrain_tiered.quantities import format_duration, format_size
+from megatrain_tiered.quantities import format_duration, format_size, format_written
 from megatrain_tiered.report.stats import BESIDE_STEPS, TIME_LABELS
 
 
@@ -15,6 +15,8 @@ def stats_text(stats: dict[str, Any]) -> str:
     lines = [f"{stats['parameters']:,} parameters, step {stats['steps']}{of_total}, checkpoints at {checkpoints}"]
     if stats["steps"]:
         lines += [*_overview(stats), "", *_traffic(stats), "", *_time(stats), ""]
+        per_day, in_all = format_written(stats["write_bytes_per_day"]), format_written(stats["run_write_bytes"])
+        lines += [f"Drive wear: {per_day} written per day, {in_all} in the whole run. {stats['wear_advice']}".rstrip()]
     return printable("\n".join([*lines, stats["bottleneck"]]))
 
 

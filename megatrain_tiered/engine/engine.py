@@ -80,6 +80,7 @@ class Engine:
             for operation in operations:
                 if interruptible and self.should_stop():
                     raise Interrupted
+                self._cache.raise_failure()
                 if count := len(operation.accesses):
                     leases = self._cache.acquire(count)
                     if operation.action is Action.UPDATE:

@@ -23,6 +23,7 @@ from megatrain_tiered.store import files
 from megatrain_tiered.store.checkpoint import Checkpoint
 from megatrain_tiered.store.layout import Tensor
 from megatrain_tiered.store.store import CARRIED, Store
+from megatrain_tiered.store.verification import advising
 
 
 def export(
@@ -43,7 +44,7 @@ def export(
     shard_bytes, opened = parse_size(max_shard_size), Store.open(store)
     model_folder = opened.model_folder()
     return_freed_memory()
-    with opened.checkpoint(step) as checkpoint:
+    with advising(opened, progress), opened.checkpoint(step) as checkpoint:
         tensors = _trained_tensors(opened, checkpoint, dtype)
         sizes = Counter[torch.dtype]()
         for tensor in tensors.values():

@@ -5,9 +5,8 @@ import logging
 import os
 import shutil
 import threading
-from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +34,7 @@ from megatrain_tiered.store.backends import Backend, aligned_buffer, choose_back
 from megatrain_tiered.store.layout import Layout, Tensor, Unit, default_chunk_bytes, valid_chunk_bytes
 from megatrain_tiered.store.staging import Staging
 from megatrain_tiered.store.store import CARRIED, Store
+from megatrain_tiered.store.threads import in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -216,12 +216,11 @@ def _write_planes(
             staging.write(chunk, buffer, backend)
         return source_bytes
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        running: deque[Future[int]] = deque()
-        for unit in layout.units:
-            for number, pieces in enumerate(_pieces(unit, values, layout.chunk_bytes // 2)):
-                running.append(pool.submit(write, unit.name, number, pieces))
-                if len(running) > _THREADS:
-                    meter.advance(running.popleft().result())
-        for future in running:
-            meter.advance(future.result())
+    jobs = (
+        (unit.name, number, pieces)
+        for unit in layout.units
+        for number, pieces in enumerate(_pieces(unit, values, layout.chunk_bytes // 2))
+    )
+    with closing(in_threads(lambda job: write(*job), jobs, _THREADS)) as sizes:  # no thread may outlive a failure
+        for source_bytes in sizes:
+            meter.advance(source_bytes)

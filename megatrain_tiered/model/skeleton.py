@@ -1,7 +1,9 @@
 """A transformers model with no weights: parameters on the meta device, buffers real."""
 
 import copy
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,12 @@ from megatrain_tiered.errors import ModelError
 from megatrain_tiered.model import attention as attention_module
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_LIMITS = {  # by the name of a config's entry; far above any real model
+    r"^(num_hidden_layers|num_layers|n_layers?|depth)$": 1 << 11,
+    r"^num_labels$|^n(um)?_\w*experts$": 1 << 16,
+    r"^(hidden_size|n_embd|d_model|head_dim|num_attention_heads)$": 1 << 20,
+    r"^(vocab_size|intermediate_size|max_position_embeddings|n_positions)$": 1 << 28,
+}
 
 
 def first_line(error: BaseException) -> str:
@@ -22,6 +30,7 @@ def first_line(error: BaseException) -> str:
 def load_config(path: Path, *, trust_remote_code: bool = False) -> Any:
     """From a model's folder, or from a config file."""
     folder = path.parent if path.name == "config.json" else path  # a model's own code is found only from its folder
+    _refuse_absurd(folder / "config.json" if folder.is_dir() else folder)
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers validates configs with errors of many types
@@ -33,6 +42,20 @@ def load_config(path: Path, *, trust_remote_code: bool = False) -> Any:
             f"transformers {transformers.__version__} cannot read the config in {folder}: {first_line(error)}. "
             "Correct config.json, or upgrade transformers if the model is newer."
         ) from error
+
+
+def _refuse_absurd(path: Path) -> None:
+    """Configs and skeletons make lists and buffers of these sizes, before any weight could show them to be wrong."""
+
+    def check(entries: dict[str, Any]) -> dict[str, Any]:
+        for key, value in entries.items():
+            for pattern, limit in _LIMITS.items():
+                if type(value) is int and value > limit and re.search(pattern, key):
+                    raise ModelError(f"{path} has {key} {value:,}, and at most {limit:,} is accepted.")
+        return entries
+
+    with suppress(OSError, ValueError):  # transformers reports those
+        json.loads(path.read_bytes(), object_hook=check)
 
 
 def auto_class(config: Any) -> Any:

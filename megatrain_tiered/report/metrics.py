@@ -2,13 +2,15 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from megatrain_tiered.store import files
 
 METRICS, STATUS, TIMELINE = "metrics.jsonl", "status.json", "timeline.json"
+_LONGEST_LINE = 1 << 16
 
 
 def _lines(store: Path) -> Iterator[tuple[dict[str, Any], int]]:
@@ -17,7 +19,7 @@ def _lines(store: Path) -> Iterator[tuple[dict[str, Any], int]]:
         return
     with (store / METRICS).open("rb") as file:
         end = 0
-        for line in file:
+        while line := file.readline(_LONGEST_LINE):
             try:
                 metrics = json.loads(line)
             except ValueError:
@@ -36,15 +38,20 @@ def cut_metrics(store: Path, step: int) -> None:
     """Drop the steps after `step`, which are about to be done again."""
     with files.explained("write", store / METRICS):
         end = max((end for metrics, end in _lines(store) if metrics["step"] <= step), default=0)
-        with (store / METRICS).open("ab") as file:
+        with _appending(store / METRICS) as file:
             file.truncate(end)
 
 
 def append_metrics(store: Path, metrics: dict[str, Any]) -> None:
     """JSON has no NaN or infinity, so those become null."""
     plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
-    with files.explained("write", store / METRICS), (store / METRICS).open("a") as file:
-        file.write(json.dumps(plain) + "\n")
+    with files.explained("write", store / METRICS), _appending(store / METRICS) as file:
+        file.write(json.dumps(plain).encode() + b"\n")
+
+
+def _appending(path: Path) -> BinaryIO:
+    """A store may come from anyone, so a link in it is not followed to a file outside."""
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666), "ab")
 
 
 def sync_metrics(store: Path) -> None:
@@ -56,6 +63,7 @@ def sync_metrics(store: Path) -> None:
 def replace_json(path: Path, document: Any) -> None:
     draft = path.with_name(f".{path.name}")
     with files.explained("write", path):
+        draft.unlink(missing_ok=True)
         draft.write_text(json.dumps(document))
         draft.replace(path)
 

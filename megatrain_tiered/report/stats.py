@@ -8,6 +8,7 @@ from megatrain_tiered.chunks import ITEM_BYTES, SPILLS
 from megatrain_tiered.counters import hit_rate
 from megatrain_tiered.quantities import format_size
 from megatrain_tiered.report.metrics import STATUS, read_json, read_metrics
+from megatrain_tiered.report.wear import DAY_SECONDS, savings
 from megatrain_tiered.store.store import Store
 
 TIME_LABELS = {
@@ -60,7 +61,19 @@ def stats(store: str | os.PathLike[str]) -> dict[str, Any]:
         **peaks,
         **{f"{part}_{key}": status.get(part, {}).get(key, 0) for part in BESIDE_STEPS for key in _BESIDE_KEYS},
     }
-    return result | {"bottleneck": _bottleneck(result)}
+    return result | _wear(result, status) | {"bottleneck": _bottleneck(result)}
+
+
+def _wear(result: dict[str, Any], status: dict[str, Any]) -> dict[str, Any]:
+    """What was written so far, checkpoints included, carried on for a day and to the end of the run."""
+    written = result["disk_write_bytes"] + sum(result[f"{part}_write_bytes"] for part in BESIDE_STEPS)
+    seconds = result["seconds"] + sum(result[f"{part}_seconds"] for part in BESIDE_STEPS)
+    steps_left = max(0, (result["total_steps"] or 0) - result["steps"])
+    return {
+        "write_bytes_per_day": round(written * DAY_SECONDS / seconds) if seconds else 0,
+        "run_write_bytes": written + steps_left * status.get("step_write_bytes", 0),
+        "wear_advice": savings(status),
+    }
 
 
 def _bottleneck(result: dict[str, Any]) -> str:

@@ -91,6 +91,15 @@ def choose_backend(name: str, folders: Iterable[Path]) -> Backend:
     return Direct()
 
 
+def reading_backend(sample: Path) -> Backend:
+    """For a reader that may not write: direct if the file system takes it for this file. The result is the same."""
+    try:
+        Direct().read(sample, aligned_buffer(ALIGNMENT))
+    except OSError:
+        return Mapped()
+    return Direct()
+
+
 def _o_direct() -> int:
     if not hasattr(os, "O_DIRECT"):
         raise OSError(errno.EINVAL, "this system has no O_DIRECT")

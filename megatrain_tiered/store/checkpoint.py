@@ -50,6 +50,7 @@ class Checkpoint:
             self.step: int = manifest["step"]
             self.planes: tuple[str, ...] = tuple(manifest["planes"])
             self.run: dict[str, Any] = dict(manifest["run"])
+            self.metadata: dict[str, str] = dict(manifest["metadata"])
             self.checksums = _checksums(manifest, layout)
             if folder_name(self.step) != path.name:
                 raise ValueError(f"it belongs to step {self.step}")

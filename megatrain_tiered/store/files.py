@@ -172,4 +172,6 @@ def _discard_unfinished(folder: Path) -> None:
     for entry in list(folder.iterdir()):
         if entry.name in moved:
             remove(entry)
+    if moved:
+        sync(folder)  # the list must outlast what it lists
     remove(folder / _PARTIAL)

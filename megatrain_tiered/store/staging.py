@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from megatrain_tiered.chunks import ITEM_BYTES, MASTER_PLANES, WEIGHT, Chunk
+from megatrain_tiered.chunks import Chunk
 from megatrain_tiered.store import files
 from megatrain_tiered.store.backends import Backend, aligned_buffer
 from megatrain_tiered.store.checkpoint import MANIFEST, Checkpoint, chunk_path
 from megatrain_tiered.store.layout import Layout
+from megatrain_tiered.store.metadata import zarr_metadata
 
 
 class Staging:
@@ -22,7 +23,9 @@ class Staging:
     def __init__(self, path: Path, layout: Layout, planes: Sequence[str]) -> None:
         self.path, self._layout, self._planes = path, layout, planes
         self._checksums: dict[Chunk, str] = {}
-        _write_zarr_metadata(path, layout, planes)
+        for unit in layout.units:
+            for plane in planes:
+                chunk_path(path, Chunk(unit.name, plane, 0)).parent.mkdir(parents=True)
 
     def write(self, chunk: Chunk, buffer: np.ndarray, backend: Backend) -> None:
         if buffer.view(np.uint64).any():
@@ -50,36 +53,20 @@ class Staging:
         self._checksums[chunk] = checksum
 
     def seal(self, step: int, run: dict[str, Any]) -> None:
-        """Write the manifest. The caller syncs the folder before giving it its name."""
+        """Write Zarr's metadata and the manifest. The caller syncs the folder before giving it its name."""
         chunks: dict[str, dict[str, list[str | None]]] = {
             unit.name: {plane: [] for plane in self._planes} for unit in self._layout.units
         }
         for chunk in self._layout.chunks(self._planes):
             chunks[chunk.unit][chunk.plane].append(self._checksums.get(chunk))
-        manifest = {"step": step, "planes": list(self._planes), "run": run, "chunks": chunks}
+        metadata = {}
+        for name, content in zarr_metadata(self._layout, tuple(self._planes)).items():
+            (self.path / name).write_bytes(content)
+            metadata[name] = files.checksum(content)
+        manifest = {"step": step, "planes": list(self._planes), "run": run, "metadata": metadata, "chunks": chunks}
         files.write_sealed(self.path / MANIFEST, manifest)
 
 
 @lru_cache(maxsize=64)
 def _zero_checksum(nbytes: int) -> str:
     return files.checksum(aligned_buffer(nbytes))
-
-
-def _write_zarr_metadata(path: Path, layout: Layout, planes: Sequence[str]) -> None:
-    import zarr
-
-    root = zarr.create_group(path, zarr_format=3)
-    for unit in layout.units:
-        table = {tensor.name: {"offset": tensor.offset, "shape": list(tensor.shape)} for tensor in unit.tensors}
-        group = root.create_group(unit.name, attributes={"tensors": table})
-        for plane in planes:
-            group.create_array(
-                plane,
-                shape=(unit.elements,),
-                chunks=(layout.chunk_bytes // ITEM_BYTES[plane],),
-                dtype="int16" if plane in MASTER_PLANES else "float32",
-                compressors=None,
-                fill_value=0,
-                attributes={"bits_of": "bfloat16"} if plane == WEIGHT else {},
-            )
-            chunk_path(path, Chunk(unit.name, plane, 0)).parent.mkdir()

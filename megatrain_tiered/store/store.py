@@ -5,7 +5,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatrain_tiered.errors import CorruptionError, OptionError, StoreError
+import psutil
+
+from megatrain_tiered.errors import BudgetError, CorruptionError, ModelFileError, OptionError, StoreError
+from megatrain_tiered.quantities import format_size
 from megatrain_tiered.store import files
 from megatrain_tiered.store.checkpoint import Checkpoint, Retired, folder_name
 from megatrain_tiered.store.layout import Layout
@@ -25,8 +28,13 @@ class Store:
         self.layout = Layout.from_json(description)
         self.model: dict[str, Any] = dict(description["model"])
         self.model_files: dict[str, str] = dict(description["files"])
+        # transformers would take any other name for a kernel to download and run.
+        if self.model["attention"] not in ("megatrain_tiered", "eager"):
+            raise ValueError(f"{self.model['attention']!r} is no attention that this version has")
+        if not isinstance(self.model["buffers"], dict) or not isinstance(self.model["fp32"], list):
+            raise TypeError("its model has no table of buffers, or no list of fp32 tensors")
         for name in self.model_files:
-            if not re.fullmatch(r"(?:\w[\w.-]*/)?\w[\w.+ -]*", name):
+            if any(part in ("", ".", "..") for part in name.split("/")) or name.count("/") > 1 or "\0" in name:
                 raise ValueError(f"{name!r} is no name for a file of the model")
 
     @classmethod
@@ -35,12 +43,15 @@ class Store:
         if not (path / DESCRIPTION).is_file():
             found = f"has no {DESCRIPTION}, so it is not a store" if path.exists() else "does not exist"
             raise StoreError(f"{path} {found}. Make one with `megatrain-tiered convert MODEL STORE`.")
-        with files.explained("read", path):
-            description = files.read_sealed(path / DESCRIPTION)
+        try:
+            with files.explained("read", path):
+                description = files.read_sealed(path / DESCRIPTION)
+        except CorruptionError as error:
+            raise ModelFileError(f"{error} Converting the same model again writes the same file.") from error
         try:
             return cls(path, description)
         except (KeyError, TypeError, ValueError) as error:
-            raise CorruptionError(f"{path / DESCRIPTION} is not valid: {error}.") from None
+            raise ModelFileError(f"{path / DESCRIPTION} is not valid: {error}.") from None
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
@@ -54,6 +65,8 @@ class Store:
         for unit in self.layout.units:
             for tensor in unit.tensors:
                 if name in (tensor.name, *tensor.aliases, *tensor.source_names):
+                    if 4 * tensor.elements > psutil.virtual_memory().total:
+                        raise BudgetError(f"{name} takes {format_size(4 * tensor.elements)}, more than all the RAM.")
                     with self.checkpoint(step) as checkpoint:
                         values = checkpoint.masters(unit.name, tensor.offset, tensor.offset + tensor.elements)
                     return torch.from_numpy(values).reshape(tensor.shape)
@@ -84,10 +97,10 @@ class Store:
         folder = self.path / MODEL
         for name, expected in self.model_files.items():
             if not (folder / name).is_file():
-                raise CorruptionError(f"{folder / name} is missing. Copy it back from the source model.")
+                raise ModelFileError(f"{folder / name} is missing. Copy it back from the source model.")
             with files.explained("read", folder / name):
                 if files.file_checksum(folder / name) != expected:
-                    raise CorruptionError(
+                    raise ModelFileError(
                         f"{folder / name} has changed since the conversion. Copy it back from the source model."
                     )
         return folder

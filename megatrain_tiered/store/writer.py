@@ -4,7 +4,6 @@ import os
 import shutil
 import socket
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from megatrain_tiered.store.backends import IO_THREADS, choose_backend
 from megatrain_tiered.store.checkpoint import MANIFEST, read_checked
 from megatrain_tiered.store.staging import Staging
 from megatrain_tiered.store.store import CHECKPOINTS, Store
+from megatrain_tiered.store.threads import in_threads
 
 _LOCK, _WORK, _STAGING, _RETIRED = "lock", "work", ".staging", ".retired"
 
@@ -111,16 +111,14 @@ class Writer:
         with files.explained("write", target):
             staging = Staging(target.with_name(_STAGING), layout, tuple(ITEM_BYTES))
 
-            def gather(chunks: list[Chunk]) -> None:
-                for chunk in chunks:
-                    if chunk in self._written:
-                        staging.move(chunk, self._work_path(chunk), self._written[chunk])
-                    else:
-                        staging.link(chunk, self.checkpoint)
+            def gather(chunk: Chunk) -> None:
+                if chunk in self._written:
+                    staging.move(chunk, self._work_path(chunk), self._written[chunk])
+                else:
+                    staging.link(chunk, self.checkpoint)
 
-            chunks = list(layout.chunks(ITEM_BYTES))
-            with ThreadPoolExecutor(IO_THREADS) as pool:
-                list(pool.map(gather, (chunks[first::IO_THREADS] for first in range(IO_THREADS))))
+            for _ in in_threads(gather, layout.chunks(ITEM_BYTES), IO_THREADS):
+                pass
             staging.seal(step, run)
             files.sync_tree(staging.path)
             staging.path.rename(target)

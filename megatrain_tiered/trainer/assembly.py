@@ -1,6 +1,5 @@
 """Builds the engine for a store within the memory budgets, or refuses before any work is done."""
 
-import importlib
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from megatrain_tiered.cache.arena import Arena
 from megatrain_tiered.cache.chunk_cache import ChunkCache
 from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.cache.simulation import slots_to_hold
+from megatrain_tiered.chunks import ITEM_BYTES
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.data.batches import Grouping
 from megatrain_tiered.data.dataset import Dataset, Row
@@ -34,6 +34,7 @@ from megatrain_tiered.planning.footprint import measure_footprint
 from megatrain_tiered.quantities import MIB, format_size
 from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
 from megatrain_tiered.store.backends import IO_THREADS
+from megatrain_tiered.store.metadata import zarr_metadata
 from megatrain_tiered.store.store import CARRIED, MODEL, Store
 from megatrain_tiered.store.writer import Writer
 
@@ -89,7 +90,8 @@ def assemble(
     with torch.random.fork_rng([device] if on_gpu else []):
         footprint = measure_footprint(staged, plans, dtype, length)
     slice_tokens = earlier.get("loss_slice_tokens") or max(64, _SLICE_LOGITS[device.type] // footprint.vocabulary)
-    importlib.import_module("zarr")  # a commit needs it, so it has to be in the measured runtime
+    if not options.no_save:
+        zarr_metadata(store.layout, tuple(ITEM_BYTES))  # a commit needs it and Zarr, so they belong in the runtime
 
     def needs(grouping: Grouping) -> tuple[BufferSizes, int, int]:
         """The buffers, the bytes on the device in all, and the slots that would hold a whole step."""

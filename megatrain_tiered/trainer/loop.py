@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from megatrain_tiered.engine.engine import Interrupted
 from megatrain_tiered.errors import MegatrainError
 from megatrain_tiered.optim.adamw import Update, clip_factor
 from megatrain_tiered.planning.hardware import peak_resident_bytes
+from megatrain_tiered.quantities import format_written
 from megatrain_tiered.report import metrics as reports
+from megatrain_tiered.report.wear import DAY_SECONDS
 from megatrain_tiered.store.writer import Writer
 from megatrain_tiered.trainer.assembly import Assembly
 from megatrain_tiered.trainer.stopping import Clock
@@ -55,12 +58,14 @@ class Loop:
             while self.step < last_step:
                 metrics = self._train(self.step + 1)
                 self.step += 1
-                try:
-                    if self._evaluation_due():
+                if self._evaluation_due():
+                    with suppress(Interrupted):  # the step itself is whole, and the next one stops at once
                         metrics["eval_loss"] = self._evaluate()
-                finally:
-                    reports.append_metrics(self._path, metrics)
+                reports.append_metrics(self._path, metrics)
                 self.on_step(metrics)
+                if self.step == min(self.status["first_step"] + 1, last_step) and self.status["step_write_bytes"]:
+                    per_day = self.status["step_write_bytes"] * DAY_SECONDS / metrics["seconds"]
+                    logger.info("At this speed, the run writes %s per day.", format_written(per_day))
                 if self._skips >= MOST_SKIPS:
                     raise MegatrainError(
                         f"The gradient was not finite in {MOST_SKIPS} steps in a row, up to step {self.step}. The "

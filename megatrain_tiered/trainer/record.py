@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_tiered.config import TrainOptions, flag
-from megatrain_tiered.errors import OptionError
+from megatrain_tiered.errors import OptionError, StoreError
+from megatrain_tiered.store.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,22 @@ def data_options(options: TrainOptions) -> dict[str, Any]:
     return {
         name: list(value) if isinstance(value := getattr(options, name), tuple) else value for name in _SHAPING_DATA
     }
+
+
+def check_shape(checkpoint: Checkpoint) -> None:
+    """A manifest's checksum shows that it is undamaged, not that it was written in good faith."""
+    record = checkpoint.run
+    try:
+        counts = [record["rounding"][key] for key in ("micro_batch_tokens", "loss_slice_tokens")]
+        counts += [record["rounding"]["micro_batch_size"] or 1, record["total_steps"], record["updates"] + 1]
+        tables = (record["options"], record["data"]["options"], record["serving"])
+        valid = all(type(count) is int and 0 < count < 1 << 53 for count in counts) and "fingerprint" in record["data"]
+        valid &= all(isinstance(table, dict) for table in tables)
+        valid &= record["rounding"]["compute_dtype"] in ("bf16", "fp32") and record["id"].isalnum()
+    except (KeyError, TypeError, AttributeError):
+        valid = checkpoint.step == 0 and record.keys() <= {"origin", "serving"}
+    if not valid:
+        raise StoreError(f"{checkpoint.path} has no valid record of its run. Start from its weights with --output-dir.")
 
 
 def check_options(store: Path, step: int, record: dict[str, Any], options: TrainOptions) -> None:

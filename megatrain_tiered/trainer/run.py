@@ -23,17 +23,18 @@ from megatrain_tiered.model.skeleton import load_config
 from megatrain_tiered.optim.learning_rate import learning_rates
 from megatrain_tiered.planning.disk import check_run_space, estimate_commit_seconds
 from megatrain_tiered.progress import Progress, no_progress
-from megatrain_tiered.quantities import ceil_div, format_size
+from megatrain_tiered.quantities import ceil_div
 from megatrain_tiered.report import metrics as reports
-from megatrain_tiered.report.stats import BESIDE_STEPS
 from megatrain_tiered.report.trackers import open_trackers
 from megatrain_tiered.store import creation, files
 from megatrain_tiered.store.store import DESCRIPTION, Store
+from megatrain_tiered.store.verification import advising
 from megatrain_tiered.store.writer import Writer, locked
 from megatrain_tiered.trainer import record as records
-from megatrain_tiered.trainer.assembly import Assembly, assemble
+from megatrain_tiered.trainer.assembly import assemble
 from megatrain_tiered.trainer.inputs import model_text
 from megatrain_tiered.trainer.loop import Loop
+from megatrain_tiered.trainer.status import announce
 from megatrain_tiered.trainer.stopping import Clock, Signals
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,8 @@ def train(
     return_freed_memory()
     signals = Signals()
     with ExitStack() as stack:
-        with _run_store(Store.open(store), settings) as target, ExitStack() as preparing:
+        with _run_store(Store.open(store), settings, progress) as target, ExitStack() as preparing:
+            preparing.enter_context(advising(target, progress))
             preparing.enter_context(locked(target))
             writer = Writer(target, io=settings.io, work_dirs=settings.work_dir)
             preparing.callback(writer.close)
@@ -89,7 +91,7 @@ def train(
 
 
 @contextmanager
-def _run_store(source: Store, options: TrainOptions) -> Iterator[Store]:
+def _run_store(source: Store, options: TrainOptions, progress: Progress) -> Iterator[Store]:
     """The store to train in. One that is made here is taken away again if the run is refused."""
     if options.output_dir is None:
         yield source
@@ -101,7 +103,8 @@ def _run_store(source: Store, options: TrainOptions) -> Iterator[Store]:
         yield target
         return
     before = set(path.iterdir()) if path.is_dir() else None
-    target = creation.fork(source, options.init_step, path)
+    with advising(source, progress):
+        target = creation.fork(source, options.init_step, path)
     try:
         yield target
     except BaseException:
@@ -114,7 +117,7 @@ def _run_store(source: Store, options: TrainOptions) -> Iterator[Store]:
 def _check_origin(source: Store, target: Store, init_step: int | None) -> None:
     if target.path.samefile(source.path):
         raise OptionError(f"--output-dir is {target.path}, the store itself. Leave it out to train in place.")
-    with target.checkpoint() as checkpoint:
+    with target.checkpoint(0) as checkpoint:
         origin = checkpoint.run.get("origin")
     same = origin is not None and target.layout == source.layout and init_step in (None, origin["step"])
     if origin is not None and same and origin["step"] in source.steps():
@@ -144,6 +147,7 @@ class _Inputs:
         progress: Progress,
     ) -> "_Inputs":
         store, step, earlier = writer.store, writer.checkpoint.step, writer.checkpoint.run
+        records.check_shape(writer.checkpoint)
         if step:
             records.check_options(store.path, step, earlier, options)
         folder = store.model_folder()
@@ -208,6 +212,7 @@ def _prepare(
         "rounding": assembly.rounding,
         "serving": serving if any(serving.values()) else earlier.get("serving", {}),
     }
+    step_tokens = dataset.summary.tokens // batches.steps_per_epoch
     reports.cut_metrics(path, step)
 
     def after_step(metrics: dict[str, Any]) -> None:
@@ -225,33 +230,6 @@ def _prepare(
         clock=Clock(deadline, lambda: 0.0 if options.no_save else estimate_commit_seconds(writer, assembly.scheduler)),
         on_step=after_step,
         record=record,
-        status=_status(writer, options, assembly, inputs.total_steps),
+        status=announce(writer, options, assembly, total_steps=inputs.total_steps, step_tokens=step_tokens),
         step=step,
     )
-
-
-def _status(writer: Writer, options: TrainOptions, assembly: Assembly, total_steps: int) -> dict[str, Any]:
-    """Say how the run is set up, to the user and to `stats`."""
-    before = (reports.read_json(writer.store.path / reports.STATUS) or {}) if writer.checkpoint.step else {}
-    grouping, rounding = assembly.grouping, assembly.rounding
-    logger.info(
-        "Training %s parameters on %s in %s, in micro-batches of %s.\n"
-        "The cache is %s (%s%s, %s I/O) of the %s that would hold everything; host memory is capped at %s.",
-        *(f"{writer.store.layout.parameters:,}", rounding["device"], rounding["compute_dtype"]),
-        f"{grouping.sequences} sequences" if grouping.sequences else f"up to {grouping.tokens:,} tokens",
-        *(format_size(assembly.cache_bytes), "pinned, " * assembly.pinned, options.cache_policy, writer.backend.name),
-        *(format_size(assembly.full_cache_bytes), format_size(assembly.host_limit_bytes)),
-    )
-    return {part: before[part] for part in BESIDE_STEPS if part in before} | {
-        "first_step": writer.checkpoint.step + 1,
-        "total_steps": total_steps,
-        "device": rounding["device"],
-        "compute_dtype": rounding["compute_dtype"],
-        "io": writer.backend.name,
-        "cache_policy": options.cache_policy,
-        "cache_bytes": assembly.cache_bytes,
-        "full_cache_bytes": assembly.full_cache_bytes,
-        "host_limit_bytes": assembly.host_limit_bytes,
-        "token_bytes": assembly.token_bytes,
-        "scheduler": assembly.scheduler.to_json(),
-    }

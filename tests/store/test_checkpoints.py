@@ -139,6 +139,8 @@ def test_a_changed_description_is_noticed(tmp_path, name):
         (lambda document: document.update(format=2), "has format 2, and this version reads format 1"),
         (lambda document: document["units"][0].update(name="../../etc"), "no name for a unit"),
         (lambda document: document["files"].update({"../secret": "0"}), "no name for a file"),
+        (lambda document: document["files"].update({"/etc/passwd": "0"}), "no name for a file"),
+        (lambda document: document["model"].update(attention="someone/kernel"), "no attention"),
         (lambda document: document.update(chunk_bytes=1 << 50), "no chunk size"),
         (lambda document: document["units"][0]["tensors"][0].update(shape=[1 << 40, 64]), "impossible"),
     ],

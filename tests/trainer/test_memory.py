@@ -93,5 +93,5 @@ def test_gpu_memory_is_a_cap_and_running_out_names_the_option(tmp_path):
     options = {"device": "cuda", "batch_size": 128, "gpu_memory": "512MiB", "no_save": True}
     mt.train(store, rows, **options)
     assert 0 < mt.stats(store)["peak_gpu_bytes"] <= 512 * MIB
-    with pytest.raises(mt.MegatrainError, match="The GPU ran out of its 512 MiB. Lower --micro-batch-size"):
+    with pytest.raises(mt.MegatrainError, match=r"The GPU ran out of its 512 MiB\. Lower --micro-batch-size"):
         mt.train(store, rows, micro_batch_size=128, **options)

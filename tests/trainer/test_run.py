@@ -170,7 +170,7 @@ def test_a_non_finite_gradient_skips_its_update(tmp_path, device, caplog):
 
 def test_a_run_of_non_finite_gradients_stops_with_the_last_good_checkpoint(tmp_path):
     _, store = poisoned(tmp_path)
-    with pytest.raises(mt.MegatrainError, match="not finite in 10 steps in a row, up to step 11.* step 1 is kept"):
+    with pytest.raises(mt.MegatrainError, match=r"not finite in 10 steps in a row, up to step 11.* step 1 is kept"):
         mt.train(store, [*ROWS[:4], *[{"input_ids": [5, 2, 7]}] * 60], save_steps=1, **PLAIN)
     assert mt.Store.open(store).steps() == [0, 1]
 

@@ -1,0 +1,38 @@
+"""How much a run writes to its drives, and what would save some of it."""
+
+from typing import Any
+
+from megatrain_tiered.cache.simulation import steady_traffic
+from megatrain_tiered.quantities import format_size, format_written
+from megatrain_tiered.schedule import Scheduler
+
+DAY_SECONDS = 86400
+
+
+def forecast_writes(scheduler: Scheduler, *, step_bytes: int, cache_bytes: int, policy: str) -> dict[str, int]:
+    """What a steady step writes: as it is, with twice the cache, and for the same tokens in half the steps."""
+
+    def written(step_bytes: int, cache_bytes: int) -> int:
+        slots = cache_bytes // scheduler.chunk_bytes
+        return steady_traffic(scheduler, [step_bytes], slots=slots, policy=policy).written.total()
+
+    return {
+        "step_write_bytes": written(step_bytes, cache_bytes),
+        "step_write_bytes_twice_the_cache": written(step_bytes, 2 * cache_bytes),
+        "step_write_bytes_twice_the_batch": written(2 * step_bytes, cache_bytes) // 2,
+    }
+
+
+def savings(facts: dict[str, Any]) -> str:
+    """From the forecast, with `total_steps`, `cache_bytes` and `full_cache_bytes`. Empty if steps write nothing."""
+    if not facts.get("step_write_bytes"):
+        return ""
+
+    def saved(key: str) -> str:
+        return format_written(max(0, facts["step_write_bytes"] - facts[key]) * facts["total_steps"])
+
+    return (
+        f"Twice the --batch-size would save {saved('step_write_bytes_twice_the_batch')}, "
+        f"{format_size(facts['cache_bytes'])} more cache {saved('step_write_bytes_twice_the_cache')}, "
+        f"and a cache of {format_size(facts['full_cache_bytes'])} all but the checkpoints."
+    )
