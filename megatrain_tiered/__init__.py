@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from megatrain_tiered.report.stats import stats
     from megatrain_tiered.report.trace import write_trace
     from megatrain_tiered.store.store import Store
-    from megatrain_tiered.store.verification import verify
+    from megatrain_tiered.store.verification import Verification, verify
     from megatrain_tiered.trainer.inputs import preview
     from megatrain_tiered.trainer.rewinding import rollback
     from megatrain_tiered.trainer.run import TrainResult, train
@@ -24,6 +24,7 @@ __all__ = [
     "MegatrainError",
     "Store",
     "TrainResult",
+    "Verification",
     "convert",
     "export",
     "plot_stats",
@@ -40,6 +41,7 @@ _MODULES = {
     "MegatrainError": "errors",
     "Store": "store.store",
     "TrainResult": "trainer.run",
+    "Verification": "store.verification",
     "convert": "interchange.importing",
     "export": "interchange.exporting",
     "plot_stats": "report.plot",

@@ -154,3 +154,9 @@ def first_gradients(store, rows, **options):
 
 def relative_error(found, expected):
     return ((found.cpu().double() - expected.cpu().double()).norm() / expected.cpu().double().norm()).item()
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[40] ^= 1
+    path.write_bytes(data)

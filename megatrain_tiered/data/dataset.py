@@ -7,6 +7,7 @@ import mmap
 import operator
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +87,20 @@ def load_dataset(
                 f"There is no room for the token cache in {cache_folder} ({error.strerror}). "
                 f"It takes 8 bytes a token, and had reached {pipeline.tally.tokens:,} tokens. Free some space."
             ) from None
-        if error.filename is not None and Path(error.filename).is_relative_to(cache_folder):
-            raise DataError(f"The token cache cannot be written to {cache_folder}: {error.strerror}.") from None
-        raise  # from the caller's own iterable
+        raise DataError(f"The token cache cannot be written to {cache_folder}: {error.strerror}.") from None
+    except _SourceFailed as failed:
+        raise failed.args[0] from None
+
+
+class _SourceFailed(Exception):
+    """Carries an OSError of the caller's own iterable past the handling of the cache's."""
+
+
+def _rows(pipeline: Pipeline, progress: Progress) -> Iterator[Row]:
+    try:
+        yield from pipeline.rows(progress)
+    except OSError as error:
+        raise _SourceFailed(error) from None
 
 
 def _build(pipeline: Pipeline, folder: Path, key: str, progress: Progress) -> dict[str, Any]:
@@ -96,7 +108,7 @@ def _build(pipeline: Pipeline, folder: Path, key: str, progress: Progress) -> di
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     try:
-        hashes = token_cache.write_sequences(staging, pipeline.rows(progress))
+        hashes = token_cache.write_sequences(staging, _rows(pipeline, progress))
         manifest = {
             "key": key,
             "hashes": hashes,

@@ -163,7 +163,7 @@ def _move_up(scratch: Path, marker: str) -> None:
     (scratch / marker).rename(folder / marker)
     sync(folder)
     sync(folder.resolve().parent)
-    remove(scratch)
+    shutil.rmtree(scratch, ignore_errors=True)  # the folder is complete, whatever becomes of this
 
 
 def _discard_unfinished(folder: Path) -> None:

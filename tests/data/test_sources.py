@@ -131,7 +131,7 @@ def test_a_hub_failure_names_its_cause(load, datasets, monkeypatch):
 
 def test_a_hub_name_without_the_extra_says_what_to_install(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(DataError, match=r"megatrain-tiered\[datasets\]"):
+    with pytest.raises(DataError, match=r"pip install datasets"):
         load("owner/set")
 
 

@@ -66,6 +66,7 @@ CASES = {
     "missing tensor": (edit_tensors(lambda each: each.pop("model.norm.weight")), "no tensor for model.norm.weight"),
     "wrong shape": (edit_config(intermediate_size=100), r"has shape \(128, 64\), but its config implies \(100, 64\)"),
     "too few layers": (edit_config(num_hidden_layers=4), "incomplete.*layers.3"),
+    "absurd depth": (edit_config(num_hidden_layers=10**9), "num_hidden_layers 1,000,000,000, and at most 2,048"),
     "gptq": (edit_config(quantization_config={"quant_method": "gptq"}), "quantised with gptq.*unquantised release"),
     "integers": (
         edit_tensors(lambda each: each.update({"lm_head.weight": torch.ones(256, 64, dtype=torch.int8)})),

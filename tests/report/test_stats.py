@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 import megatrain_tiered as mt
 from megatrain_tiered.counters import COMPUTE, DISK_WAIT, UPDATE, UPLOAD, Interval, split_time
+from megatrain_tiered.quantities import format_written
 from megatrain_tiered.store.writer import Writer
 from tests.support import make_store, metrics_of, random_rows
 
@@ -124,3 +125,22 @@ def test_a_tracker_that_is_not_installed_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(mt.MegatrainError, match="pip install wandb"):
         mt.train(make_store(tmp_path), ROWS, report_to="wandb")
+
+
+def test_drive_wear_is_forecast_at_the_start_and_measured_afterwards(tmp_path, caplog):
+    store, options = make_store(tmp_path), OPTIONS | {"no_save": True, "max_steps": 3}
+
+    def steady_writes(**changes):
+        mt.train(store, ROWS, **options | changes)
+        return metrics_of(store)[-1]["disk_write_bytes"]
+
+    more_cache, more_tokens = steady_writes(cache_size="2MiB"), steady_writes(batch_size=8) / 2
+    with caplog.at_level("INFO"):
+        written = steady_writes()
+
+    stats, saved = mt.stats(store), [format_written(3 * (written - each)) for each in (more_tokens, more_cache)]
+    assert f"a step writes {format_written(written)}, and the whole run {format_written(3 * written)}" in caplog.text
+    assert f"--batch-size would save {saved[0]}, 1 MiB more cache {saved[1]}" in stats["wear_advice"] in caplog.text
+    assert "per day" in caplog.text
+    assert stats["run_write_bytes"] == stats["disk_write_bytes"]
+    assert stats["write_bytes_per_day"] == pytest.approx(stats["disk_write_bytes"] / stats["seconds"] * 86400)

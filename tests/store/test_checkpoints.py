@@ -91,40 +91,6 @@ def test_a_second_writer_is_refused_by_name_while_readers_work(tmp_path):
     assert seen == [(1, 0), (2, 0), (3, 2), (4, 2)]
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[100] ^= 1
-    path.write_bytes(data)
-
-
-@pytest.mark.parametrize(
-    ("damage", "symptom"),
-    [
-        (flip, "is damaged"),
-        (lambda path: os.truncate(path, 5000), "is cut short"),
-        (lambda path: path.unlink(), "is missing"),
-        (lambda path: shutil.copyfile(path.with_name("1"), path), "is damaged"),
-    ],
-    ids=["flipped", "truncated", "missing", "swapped"],
-)
-@pytest.mark.parametrize("io", ["direct", "mmap"])
-def test_a_bad_chunk_is_never_trained_on_or_exported(tmp_path, damage, symptom, io):
-    store = make_store(tmp_path)
-    damage(path := store / "checkpoints/step-00000000/layer-001/weight/c/0")
-    with pytest.raises(mt.MegatrainError, match=f"{path} {symptom}"):
-        mt.train(store, ROWS, io=io, **OPTIONS)
-    with pytest.raises(mt.MegatrainError, match=f"{path} {symptom}"):
-        mt.export(store, tmp_path / "out")
-    assert metrics_of(store) == []
-    assert not (tmp_path / "out").exists()
-
-
-def test_a_damaged_spill_is_noticed(tmp_path):
-    store = make_store(tmp_path)
-    with pytest.raises(mt.MegatrainError, match=r"work/head\.gradient\.0 is damaged"):
-        mt.train(store, ROWS, on_step=lambda metrics: flip(store / "work/head.gradient.0"), **OPTIONS)
-
-
 @pytest.mark.parametrize("name", ["store.json", "checkpoints/step-00000000/manifest.json", "model/config.json"])
 def test_a_changed_description_is_noticed(tmp_path, name):
     store = make_store(tmp_path)

@@ -1,0 +1,30 @@
+"""A seeded share of what tools/failures does in full."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def tally(*arguments, before="pass"):
+    """In a process of its own, since the tool forks and installs an audit hook that cannot be removed."""
+    script = f"import runpy; {before}; runpy.run_module('tools.failures', run_name='__main__')"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False, timeout=600)
+    rows = [line.rsplit(maxsplit=2) for line in result.stdout.splitlines()[1:]]
+    return {moment: (int(tried), int(recovered)) for moment, tried, recovered in rows}, result.stderr
+
+
+@pytest.mark.parametrize(("kind", "count"), [("kills", 24), ("power", 60), ("errors", 60)])
+def test_running_again_ends_as_an_undisturbed_job_does(kind, count):
+    found, log = tally(kind, "--count", count)
+    assert found.get("all") == (count, count), log
+    assert len(found) > 5
+
+
+def test_the_fake_disk_notices_a_missing_sync():
+    found, log = tally("power", "--count", 15, before="from megatrain_tiered.store import files; files.sync_tree = id")
+    assert found["all"][1] < 15, log
