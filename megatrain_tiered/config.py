@@ -48,7 +48,7 @@ def _text(metavar: str) -> Kind:
     def parse(value: Any) -> str:
         if not isinstance(value, str | os.PathLike) or value == "":
             raise ValueError("text that is not empty")
-        return os.fspath(value)
+        return os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite patterns and names that are no paths)
 
     return Kind(metavar, parse)
 

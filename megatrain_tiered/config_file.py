@@ -1,6 +1,9 @@
 """--config: the options of a run from a YAML or TOML file."""
 
+import json
 import tomllib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +31,18 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_YAML = partial(yaml.load, Loader=_Loader)
+_PARSERS: dict[str, Callable[[str], Any]] = {".yaml": _YAML, ".yml": _YAML, ".toml": tomllib.loads, ".json": json.loads}
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's options, checked, along with `data` and `eval_data` if it has them."""
-    if path.suffix.lower() not in (".yaml", ".yml", ".toml", ".json"):
+    if path.suffix.lower() not in _PARSERS:
         raise OptionError(f"--config {path} must end in .yaml, .yml, .toml or .json.")
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
+        document = _PARSERS[path.suffix.lower()](text)
     except OSError as error:
         raise OptionError(f"--config {path} cannot be read: {error.strerror}.") from error
     except (ValueError, yaml.YAMLError) as error:

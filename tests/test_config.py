@@ -27,6 +27,11 @@ def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
 
+def test_a_tilde_in_a_config_means_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert TrainOptions(output_dir="~/runs/a").output_dir == "/home/me/runs/a"
+
+
 def test_defaults_are_those_of_training_arguments():
     theirs = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
     noted = {"num_train_epochs", "report_to", "save_steps", "save_total_limit"}
@@ -40,6 +45,7 @@ def test_defaults_are_those_of_training_arguments():
     [
         ("run.yaml", b"learning_rate: 1e-5\nmax_time: 1:30:00\nfreeze: [a, b]\nseed: 010\n"),
         ("run.YML", "learning-rate: 1.0e-5\r\nmax_time: 90m\r\nfreeze:\r\n- a\r\n- b\r\nseed: 10".encode("utf-16")),
+        ("run.json", b'{\n\t"learning_rate": 1e-5, "max_time": 5400, "freeze": ["a", "b"], "seed": 10}'),
         ("run.toml", b'\xef\xbb\xbflearning_rate = 1e-5\nmax_time = "1.5h"\nfreeze = ["a", "b"]\nseed = 10\n'),
     ],
 )

@@ -1,12 +1,15 @@
 """Progress and notices on standard error: live bars in a terminal, plain lines anywhere else."""
 
 import logging
+import os
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -22,14 +25,35 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+def console(file: Any = None) -> Console:
+    return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _Expendable:
+    """A stream whose loss costs no run. Ctrl-C also kills the `tee` that it leads to, and a hangup its terminal."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            with Path(os.devnull).open("w") as nowhere:  # or Python would fail on what is buffered, as it exits
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._console = console(stderr=True)
+        self._console = console(_Expendable(sys.stderr))
         self.bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),

@@ -22,7 +22,7 @@ from megatrain_tiered.interchange.random_init import random_tensors
 from megatrain_tiered.interchange.source import Source
 from megatrain_tiered.interchange.tensor_files import release_pickled, write_safetensors
 from megatrain_tiered.machine import require_space, return_freed_memory
-from megatrain_tiered.model.probe import choose_attention
+from megatrain_tiered.model.probe import examine
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, keeps_fp32, load_config
 from megatrain_tiered.model.stages import StagedModel
 from megatrain_tiered.model.units import group_parameters
@@ -63,15 +63,17 @@ def convert(
     creation.refuse_existing(path)
     return_freed_memory()
     with files.explained("read", Path(source)):
-        origin = Source(source, revision=revision, trust_remote_code=trust_remote_code)
+        origin = Source(source, revision=revision)
         config = load_config(origin.config_path, trust_remote_code=trust_remote_code)
         quantisation = _take_quantisation(config)
         if quantisation and not random_init:
             quantised.check_method(quantisation)
-        attention = choose_attention(config, trust_remote_code=trust_remote_code)
+        companions = origin.companions()
+        remote_code = trust_remote_code and bool(getattr(config, "auto_map", None))
+        verdict = examine(config, remote_code=remote_code)
 
         def skeleton() -> Any:
-            return build_skeleton(config, torch.float32, attention=attention, trust_remote_code=trust_remote_code)
+            return build_skeleton(config, torch.float32, attention=verdict.attention, trust_remote_code=remote_code)
 
         model = skeleton()
         groups = group_parameters(StagedModel(skeleton(), torch.device("cpu")))
@@ -87,14 +89,15 @@ def convert(
     values = {tensor.name: lazy for pairs in found.values() for tensor, lazy in pairs}
     layout = Layout(chunk_bytes or default_chunk_bytes(units), units)
     carried, buffers = _carried(model, layout, matched)
-    facts = {"attention": attention, "buffers": buffers, "fp32": [name for name in values if keeps_fp32(model, name)]}
+    facts = verdict._asdict() | {"remote_code": remote_code, "buffers": buffers}
+    facts["fp32"] = [name for name in values if keeps_fp32(model, name)]
     stored = sum(lazy.elements * (2 if lazy.dtype == torch.bfloat16 else 4) for lazy in values.values())
     require_space(path, stored + sum(lazy.nbytes for lazy in carried.values()), "The converted model")
 
     meter = Meter(progress, "Converting", sum(lazy.nbytes for lazy in (*values.values(), *carried.values())))
     try:
         with creation.creating(path, layout, facts, run={}) as (folder, staging):
-            _write_companions(origin, config, folder, dequantised=bool(quantisation))
+            _write_companions(origin, companions, config, folder, dequantised=bool(quantisation))
             if carried:
                 write_safetensors(folder / CARRIED, carried, meter.advance)
             _write_planes(layout, values, staging, choose_backend("auto", [folder]), meter)
@@ -157,8 +160,8 @@ def _carried(model: Any, layout: Layout, matched: naming.Matched) -> tuple[dict[
     return carried, {name: names[name] for name, _ in model.named_buffers() if name in names}
 
 
-def _write_companions(origin: Source, config: Any, folder: Path, *, dequantised: bool) -> None:
-    for name in origin.companions():
+def _write_companions(origin: Source, names: list[str], config: Any, folder: Path, *, dequantised: bool) -> None:
+    for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(origin.folder / name, folder / name)
     shutil.copyfile(origin.config_path, folder / "config.json")

@@ -35,7 +35,7 @@ def dequantised(tensors: dict[str, LazyTensor], quantisation: dict[str, Any]) ->
             scale = next((each for each in (f"{name}_scale_inv", f"{name}_scale") if each in tensors), None)
             if scale is None:
                 raise ModelError(f"{name} is FP8, but the source has no scale for it. Download the model again.")
-            result[name] = _fp8(name, tensor, result.pop(scale), quantisation.get("weight_block_size"))
+            result[name] = _fp8(name, tensor, result.pop(scale), _declared_block(quantisation))
         elif name.endswith("_blocks") and tensor.dtype == torch.uint8:
             base = name.removesuffix("_blocks")
             scales = result.pop(f"{base}_scales", None)
@@ -45,15 +45,32 @@ def dequantised(tensors: dict[str, LazyTensor], quantisation: dict[str, Any]) ->
     return result
 
 
-def _fp8(name: str, weight: LazyTensor, scale: LazyTensor, block: list[int] | None) -> LazyTensor:
+def _declared_block(quantisation: dict[str, Any]) -> tuple[int, int] | None:
+    schemes = [group.get("weights") or {} for group in (quantisation.get("config_groups") or {}).values()]
+    blocks = [quantisation.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
+    blocks += [(1, scheme["group_size"]) for scheme in schemes if (scheme.get("group_size") or 0) > 0]
+    distinct = {
+        (int(h), int(w)) for h, w in (each.split("x") if isinstance(each, str) else each for each in blocks if each)
+    }
+    if len(distinct) > 1:
+        raise ModelError(f"This model has FP8 blocks of several shapes, {sorted(distinct)}. Convert its bf16 release.")
+    return min(distinct, default=None)
+
+
+def _fp8(name: str, weight: LazyTensor, scale: LazyTensor, block: tuple[int, int] | None) -> LazyTensor:
     """One scale for each block of the last two dimensions; a block may be a whole row, or the whole matrix."""
     *leading, rows, columns = weight.shape
     matrices = math.prod(leading)
     own = scale.shape[len(leading) :]
     grid = (own[0] if own else 1, own[1] if len(own) > 1 else 1)
-    height, width = block if block and grid != (1, 1) else (rows // grid[0] or 1, columns // grid[1] or 1)
-    if scale.elements != matrices * math.prod(grid) or grid != (ceil_div(rows, height), ceil_div(columns, width)):
-        raise ModelError(f"The scales of {name} have shape {scale.shape}, which does not fit {weight.shape}.")
+    shapes = [(rows, columns), (1, columns), *([block] if block else [])]  # a guessed block could fit, and be wrong
+    fitting = [each for each in shapes if grid == (ceil_div(rows, each[0]), ceil_div(columns, each[1]))]
+    if scale.elements != matrices * math.prod(grid) or not fitting:
+        raise ModelError(
+            f"The scales of {name} have shape {scale.shape}, which does not fit {weight.shape} in the blocks that the "
+            "config declares. Convert the model's bf16 release instead."
+        )
+    height, width = fitting[0]
 
     def open_() -> Reader:
         read, scales = weight.open(), scale.load().float().reshape(matrices, *grid)

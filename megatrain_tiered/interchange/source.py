@@ -5,6 +5,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
@@ -19,19 +20,28 @@ _COMPANIONS = (
     "*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja",
     "*processor_config.json", "LICENSE*", "NOTICE*",
 )  # fmt: skip
+_EDITED = ("generation_config.json", "tokenizer_config.json")  # by export, which is too late to find them broken
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ModelError(
+            f"{path} is not valid JSON ({first_line(error)}). Correct it, or download it again."
+        ) from error
 
 
 class Source:
     """From the Hub, the weights are fetched only when asked for, so a model can be refused before that."""
 
-    def __init__(self, name: str | os.PathLike[str], *, revision: str | None, trust_remote_code: bool) -> None:
+    def __init__(self, name: str | os.PathLike[str], *, revision: str | None) -> None:
         self.name = os.fspath(name)
-        self._patterns = (*_COMPANIONS, *(["*.py"] if trust_remote_code else []))
         self._on_hub = not Path(name).exists()
         if self._on_hub:
             if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
                 raise ModelError(f"{self.name} does not exist. Give a model's folder, or a Hub name like org/model.")
-            path = self._download(["config.json", *self._patterns], revision)
+            path = self._download(["config.json", "*.py", *_COMPANIONS], revision)
         else:
             path = Path(name)
         self.folder, self.config_path = (path, path / "config.json") if path.is_dir() else (path.parent, path)
@@ -45,7 +55,10 @@ class Source:
         """The files that belong with the weights, besides the config: tokenizer, chat template, licence."""
         found = [*self.folder.glob("*"), *self.folder.glob("additional_chat_templates/*")]
         names = sorted(path.relative_to(self.folder).as_posix() for path in found if path.is_file())
-        return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in self._patterns)]
+        documents = [_json_object(self.config_path), *(_json_object(self.folder / n) for n in _EDITED if n in names)]
+        # Code is copied, never run, if a config names it.
+        patterns = (*_COMPANIONS, *["*.py"] * any("auto_map" in document for document in documents))
+        return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
 
     def tensors(self) -> dict[str, LazyTensor]:
         for entry in _WEIGHTS:

@@ -5,9 +5,10 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
 
 from megatrain_tiered.errors import MegatrainError, ModelError
@@ -24,6 +25,8 @@ TESTED = frozenset({
     "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen3_moe", "qwen3_next",
 })  # fmt: skip
 """The test suite compares these with transformers, so they need no probe."""
+RECURRENT = frozenset({"qwen3_5", "qwen3_5_text", "qwen3_next"})
+"""Those among them with linear attention, whose state runs on from one packed document into the next."""
 
 _TOLERANCE = 1e-4  # rounding in fp32 stays under 1e-5
 _MOST_PARAMETERS = 200_000_000
@@ -37,11 +40,22 @@ _SMALL = {  # by the name of a config's entry
 }
 
 
-def choose_attention(config: Any, *, trust_remote_code: bool) -> str:
-    """The attention with which the model trains correctly stage by stage. Raises ModelError if there is none."""
-    if config.model_type in TESTED and not (trust_remote_code and getattr(config, "auto_map", None)):
-        return STREAMED
-    with _trial(config, "cannot be checked, since a shrunken copy does not run in plain transformers"):
+class Verdict(NamedTuple):
+    attention: str  # with which the model trains correctly stage by stage
+    isolates: bool  # packed documents cannot see each other
+    transformers: str  # the version for which this holds
+
+
+def examine(config: Any, *, remote_code: bool) -> Verdict:
+    """Raises ModelError if the model cannot be trained."""
+    if config.model_type in TESTED and not remote_code:
+        return Verdict(STREAMED, config.model_type not in RECURRENT, transformers.__version__)
+    attention = _choose_attention(config, remote_code)
+    return Verdict(attention, _isolates(config, attention, remote_code), transformers.__version__)
+
+
+def _choose_attention(config: Any, trust_remote_code: bool) -> str:
+    with _trial(config, "is not supported: it cannot be checked, since no shrunken copy of it could be run"):
         small, reference = _reference(config, trust_remote_code)
         input_ids = torch.randint(1, _VOCABULARY, (len(_LENGTHS), max(_LENGTHS)))
         real = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
@@ -77,18 +91,17 @@ def choose_attention(config: Any, *, trust_remote_code: bool) -> str:
 
 
 @torch.no_grad()
-def check_isolation(config: Any, attention: str, *, trust_remote_code: bool) -> None:
-    """Raise ModelError unless packed documents give the logits that they give alone."""
-    with _trial(config, "cannot use --packing isolated: a shrunken copy does not run on packed documents"):
-        staged, weights = _staged_copy(*_reference(config, trust_remote_code), attention, trust_remote_code)
-        input_ids = torch.randint(1, _VOCABULARY, (1, sum(_LENGTHS)))
-        packed = _logits(staged, weights, input_ids, Documents.of(_LENGTHS, staged.device))
-        alone = torch.cat([_logits(staged, weights, part) for part in input_ids.split(list(_LENGTHS), dim=1)])
-    if not _error(packed, alone) <= _TOLERANCE:
-        raise ModelError(
-            f"A {config.model_type} model cannot use --packing isolated: its tokens would see earlier documents. "
-            "Use --packing off, or --packing concat if that is intended."
-        )
+def _isolates(config: Any, attention: str, trust_remote_code: bool) -> bool:
+    """Whether packed documents give the logits that they give alone."""
+    try:
+        with _trial(config, "does not run on packed documents"):
+            staged, weights = _staged_copy(*_reference(config, trust_remote_code), attention, trust_remote_code)
+            input_ids = torch.randint(1, _VOCABULARY, (1, sum(_LENGTHS)))
+            packed = _logits(staged, weights, input_ids, Documents.of(_LENGTHS, staged.device))
+            alone = torch.cat([_logits(staged, weights, part) for part in input_ids.split(list(_LENGTHS), dim=1)])
+    except ModelError:
+        return False
+    return _error(packed, alone) <= _TOLERANCE
 
 
 def shrink(config: Any) -> Any:
@@ -101,8 +114,9 @@ def shrink(config: Any) -> Any:
     kept = min(depth, max(3, *first_of_each, entries.get("first_k_dense_replace") or 0) + 1)
     changes = {"num_hidden_layers": kept} | {key: value[:kept] for key, value in per_layer.items()}
     heads = getattr(text, "num_attention_heads", None)
-    if heads and heads > 4 and text.hidden_size % heads == 0:
-        changes |= {"num_attention_heads": 4, "hidden_size": 4 * text.hidden_size // heads}
+    if heads and heads > 4:
+        width = text.hidden_size // heads if text.hidden_size % heads == 0 else 32  # then head_dim is its own entry
+        changes |= {"num_attention_heads": 4, "hidden_size": 4 * width}
         for key in ("num_key_value_heads", "num_kv_heads"):
             if entries.get(key):
                 changes[key] = 4 if entries[key] == heads else min(2, entries[key])

@@ -78,6 +78,7 @@ def build_skeleton(config: Any, dtype: torch.dtype, *, attention: str, trust_rem
         for key in ("use_cache", "output_router_logits", "output_hidden_states", "output_attentions"):
             if getattr(each, key, False):
                 setattr(each, key, False)
+        each.return_dict = True
     builder = auto_class(config)
     try:
         with torch.device("meta"):

@@ -1,10 +1,13 @@
 """Sharing out host memory: the runtime and the computation come first, and the cache gets the rest."""
 
+import logging
 from dataclasses import dataclass
 
 from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.quantities import MIB, format_size, size_flag
 from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_SHARE = 0.9
 _JITTER_BYTES = 32 * MIB  # the runtime differs a little from one start to the next, and a suggested size must work
@@ -25,10 +28,20 @@ class HostBudget:
                 f"{SMALLEST_CACHE_SLOTS} chunks of {format_size(self.chunk_bytes)}. "
                 f"Raise it to {size_flag(smallest)} or more."
             )
+        if self.given_bytes is not None and not self._given_is_there:
+            logger.warning(
+                "--host-memory %s is more than the %s that is free, so the run keeps to %s.",
+                *(size_flag(self.given_bytes), format_size(self.usable_bytes), format_size(self.limit_bytes)),
+            )
 
     @property
     def limit_bytes(self) -> int:
-        return int(DEFAULT_SHARE * self.usable_bytes) if self.given_bytes is None else self.given_bytes
+        return (self.given_bytes or 0) if self._given_is_there else int(DEFAULT_SHARE * self.usable_bytes)
+
+    @property
+    def _given_is_there(self) -> bool:
+        """With some leeway, since a cap is often set to the very limit of the job's cgroup."""
+        return self.given_bytes is not None and self.given_bytes <= self.usable_bytes + _JITTER_BYTES
 
     def least_slots(self, useful_slots: int) -> int:
         wanted = SMALLEST_CACHE_SLOTS if self.cache_bytes is None else self.cache_bytes // self.chunk_bytes
@@ -51,9 +64,9 @@ class HostBudget:
         levers += ["--max-length", "--batch-size", "--micro-batch-size"] * bool(compute_bytes)
         other = f", or lower {' or '.join(levers)}" if levers else ""
         needs = f"the {format_size(needed)} this run needs ({', '.join(parts)})"
-        if self.given_bytes is None:
+        if self.given_bytes is None or not self._given_is_there:
             return (
-                f"The default --host-memory, {DEFAULT_SHARE:.0%} of the {format_size(self.usable_bytes)} that is free, "
+                f"The cap on host memory, {DEFAULT_SHARE:.0%} of the {format_size(self.usable_bytes)} that is free, "
                 f"is below {needs}. Free some memory{other}."
             )
         return (

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 DESCRIPTION, MODEL, CHECKPOINTS = "store.json", "model", "checkpoints"
 CARRIED = "carried.safetensors"
+_MODEL_FACTS = {"isolates": bool, "transformers": str, "remote_code": bool, "buffers": dict, "fp32": list}
 
 
 class Store:
@@ -31,8 +32,9 @@ class Store:
         # transformers would take any other name for a kernel to download and run.
         if self.model["attention"] not in ("megatrain_tiered", "eager"):
             raise ValueError(f"{self.model['attention']!r} is no attention that this version has")
-        if not isinstance(self.model["buffers"], dict) or not isinstance(self.model["fp32"], list):
-            raise TypeError("its model has no table of buffers, or no list of fp32 tensors")
+        for key, kind in _MODEL_FACTS.items():
+            if not isinstance(self.model[key], kind):
+                raise TypeError(f"{key} is no {kind.__name__}")
         for name in self.model_files:
             if any(part in ("", ".", "..") for part in name.split("/")) or name.count("/") > 1 or "\0" in name:
                 raise ValueError(f"{name!r} is no name for a file of the model")

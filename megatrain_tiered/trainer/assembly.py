@@ -67,6 +67,7 @@ def assemble(
     stack: ExitStack,
     writer: Writer,
     config: Any,
+    attention: str,
     options: TrainOptions,
     datasets: list[Dataset],
     *,
@@ -82,7 +83,7 @@ def assemble(
     dtype_name = dtype_name or ("bf16" if hardware.has_native_bf16(device) else "fp32")
     dtype = DTYPES[dtype_name]
 
-    staged = _staged_model(store, config, dtype, device, options)
+    staged = _staged_model(store, config, attention, dtype, device)
     plans = plan_units(store.layout, staged, options.freeze, dtype)
     shapes, tied = [plan.shape for plan in plans], is_tied(store.layout, staged)
     scheduler = Scheduler(shapes, chunk_bytes=chunk_bytes, item_bytes=dtype.itemsize, tied=tied)
@@ -168,12 +169,8 @@ def assemble(
     )
 
 
-def _staged_model(
-    store: Store, config: Any, dtype: torch.dtype, device: torch.device, options: TrainOptions
-) -> StagedModel:
-    model = build_skeleton(
-        config, dtype, attention=store.model["attention"], trust_remote_code=options.trust_remote_code
-    )
+def _staged_model(store: Store, config: Any, attention: str, dtype: torch.dtype, device: torch.device) -> StagedModel:
+    model = build_skeleton(config, dtype, attention=attention, trust_remote_code=bool(store.model["remote_code"]))
     carried = read_safetensors(store.path / MODEL / CARRIED) if store.model["buffers"] else {}
     for name, stored_name in store.model["buffers"].items():
         model.get_buffer(name).copy_(carried[stored_name].load())

@@ -1,30 +1,67 @@
-"""What the data layer needs to know of a store's model, for training and for previews alike."""
+"""A store's model as a run or a preview sees it: its config, and what that allows."""
 
+import logging
 import os
-from pathlib import Path
 from typing import Any
+
+import transformers
 
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.data.dataset import DataSource, ModelText
 from megatrain_tiered.data.preview import Preview, preview_rows
-from megatrain_tiered.errors import OptionError
+from megatrain_tiered.errors import ModelError, OptionError
+from megatrain_tiered.model.probe import Verdict, examine
 from megatrain_tiered.model.skeleton import load_config
-from megatrain_tiered.store.store import Store
+from megatrain_tiered.store.store import MODEL, Store
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_LENGTH = 2048
 
 
-def model_text(folder: Path, config: Any, options: TrainOptions) -> ModelText:
+def stored_config(store: Store, options: TrainOptions) -> Any:
+    """The config, read by the code that converted the model: its own, or transformers'."""
+    if store.model["remote_code"] and not options.trust_remote_code:
+        raise ModelError(f"{store.path} was converted with the model's own Python code. Pass --trust-remote-code.")
+    return load_config(store.model_folder(), trust_remote_code=bool(store.model["remote_code"]))
+
+
+def checked_attention(store: Store, config: Any, options: TrainOptions) -> str:
+    """The attention to train with. The probe runs again only if transformers has changed since the conversion."""
+    verdict = Verdict(*(store.model[key] for key in Verdict._fields))
+    if verdict.transformers != transformers.__version__:
+        verdict = examine(config, remote_code=bool(store.model["remote_code"]))
+    if options.packing == "isolated" and not verdict.isolates:
+        raise ModelError(
+            f"A {config.model_type} model cannot use --packing isolated: its tokens would see earlier documents. "
+            "Use --packing off, or --packing concat if that is intended."
+        )
+    return verdict.attention
+
+
+def note_length_dependence(config: Any, longest: int) -> None:
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("longrope", "dynamic"):
+        limit = rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        if longest > limit:
+            logger.warning(
+                "Beyond %d tokens, this model's rotary positions depend on the longest row of each micro-batch, as "
+                "they do in transformers. With --micro-batch-size 1, each row has those that it will be served with.",
+                limit,
+            )
+
+
+def model_text(store: Store, config: Any, options: TrainOptions) -> ModelText:
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     length = options.max_length or min(_DEFAULT_LENGTH, limit or _DEFAULT_LENGTH)
     if limit and length > limit and not getattr(text, "rope_parameters", None):  # rotary positions have no table
         raise OptionError(f"--max-length is {length}, but this model has only {limit} positions. Lower it to {limit}.")
-    return ModelText(folder, text.vocab_size, length)
+    return ModelText(store.path / MODEL, text.vocab_size, length)
 
 
 def preview(store: str | os.PathLike[str], data: DataSource, *, limit: int | None = None, **options: Any) -> Preview:
     """Iterates over the first `limit` sequences, or all of them, as `train` would get them with these options."""
-    settings, folder = TrainOptions.from_mapping(options), Store.open(store).model_folder()
-    config = load_config(folder, trust_remote_code=settings.trust_remote_code)
-    return preview_rows(data, model_text(folder, config, settings), settings, limit)
+    settings, opened = TrainOptions.from_mapping(options), Store.open(store)
+    return preview_rows(data, model_text(opened, stored_config(opened, settings), settings), settings, limit)

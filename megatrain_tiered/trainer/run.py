@@ -18,8 +18,6 @@ from megatrain_tiered.data.batches import Batches
 from megatrain_tiered.data.dataset import Dataset, DataSource, load_dataset
 from megatrain_tiered.errors import OptionError, StoreError
 from megatrain_tiered.machine import return_freed_memory
-from megatrain_tiered.model.probe import check_isolation
-from megatrain_tiered.model.skeleton import load_config
 from megatrain_tiered.optim.learning_rate import learning_rates
 from megatrain_tiered.planning.disk import check_run_space, estimate_commit_seconds
 from megatrain_tiered.progress import Progress, no_progress
@@ -32,7 +30,7 @@ from megatrain_tiered.store.verification import advising
 from megatrain_tiered.store.writer import Writer, locked
 from megatrain_tiered.trainer import record as records
 from megatrain_tiered.trainer.assembly import assemble
-from megatrain_tiered.trainer.inputs import model_text
+from megatrain_tiered.trainer.inputs import checked_attention, model_text, note_length_dependence, stored_config
 from megatrain_tiered.trainer.loop import Loop
 from megatrain_tiered.trainer.status import announce
 from megatrain_tiered.trainer.stopping import Clock, Signals
@@ -62,7 +60,7 @@ def train(
     """Train the store on `data`, or resume the run that it holds.
 
     `options` are those of the command, with underscores. `on_step` gets each step's line of metrics.jsonl.
-    On SIGINT the run is saved and KeyboardInterrupt raised; on SIGTERM and SIGUSR1, SystemExit.
+    On SIGINT the run is saved and KeyboardInterrupt raised; on SIGTERM, SIGUSR1 and SIGHUP, SystemExit.
     """
     settings = TrainOptions.from_mapping(options)
     deadline = None if settings.max_time is None else time.monotonic() + settings.max_time
@@ -133,6 +131,7 @@ def _check_origin(source: Store, target: Store, init_step: int | None) -> None:
 @dataclasses.dataclass(frozen=True)
 class _Inputs:
     config: Any
+    attention: str
     datasets: list[Dataset]  # for training, then for evaluation
     total_steps: int
 
@@ -150,11 +149,9 @@ class _Inputs:
         records.check_shape(writer.checkpoint)
         if step:
             records.check_options(store.path, step, earlier, options)
-        folder = store.model_folder()
-        config = load_config(folder, trust_remote_code=options.trust_remote_code)
-        if options.packing == "isolated":
-            check_isolation(config, store.model["attention"], trust_remote_code=options.trust_remote_code)
-        model, datasets = model_text(folder, config, options), []
+        config = stored_config(store, options)
+        attention = checked_attention(store, config, options)
+        model, datasets = model_text(store, config, options), []
         for name, source in (("training", data), ("evaluation", eval_data)):
             if source is not None:
                 dataset = load_dataset(source, model, options, store.path / "tokens" / name, progress)
@@ -162,8 +159,9 @@ class _Inputs:
                 logger.info("Data for %s: %s", name, dataset.summary.describe())
         if step:
             records.check_data(store.path, step, earlier, options, datasets[0].fingerprint)
+        note_length_dependence(config, int(datasets[0].lengths.max()))
         by_epochs = math.ceil(options.num_train_epochs * ceil_div(len(datasets[0]), options.batch_size))
-        return cls(config, datasets, options.max_steps if options.max_steps > 0 else by_epochs)
+        return cls(config, attention, datasets, options.max_steps if options.max_steps > 0 else by_epochs)
 
 
 def _prepare(
@@ -185,7 +183,14 @@ def _prepare(
     return_freed_memory()
     rounding = earlier.get("rounding", {})
     assembly = assemble(
-        stack, writer, inputs.config, options, inputs.datasets, earlier=rounding, other_bytes=other_bytes
+        stack,
+        writer,
+        inputs.config,
+        inputs.attention,
+        options,
+        inputs.datasets,
+        earlier=rounding,
+        other_bytes=other_bytes,
     )
     batches = Batches(dataset, options.batch_size, None if options.no_shuffle else options.seed)
     step_bytes = assembly.token_bytes * assembly.grouping.most_tokens(dataset.lengths, options.batch_size)[1]

@@ -22,7 +22,8 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # as nohup sets it
+            self._previous = {number: signal.signal(number, self._note) for number in (*_SIGNALS, *hangup)}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -37,8 +38,8 @@ class Signals:
             raise SystemExit(128 + self.received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.received = number
-        for each in _SIGNALS:
+        self.received = self.received or number
+        for each in _SIGNALS:  # not SIGHUP, which both the terminal and the shell send
             signal.signal(each, signal.SIG_DFL)
 
 

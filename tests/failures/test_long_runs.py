@@ -87,6 +87,15 @@ def test_readers_are_not_disturbed_by_another_process_committing(tmp_path):
         assert flat(masters(tmp_path / "calm")).equal(weights)
 
 
+def test_a_hangup_saves_the_run_although_its_output_has_nowhere_to_go(tmp_path):
+    store = small_store(tmp_path)
+    with start(store, tmp_path, command=["env", "--default-signal=HUP", *COMMAND]) as process:
+        process.stderr.close()
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(60) == 128 + signal.SIGHUP
+    assert mt.Store.open(store).steps() == [0, len(metrics_of(store))]
+
+
 SLOW_COMMIT = """
 import sys, time
 from megatrain_tiered.store.staging import Staging

@@ -10,6 +10,8 @@ import megatrain_tiered as mt
 from tests.architectures import architecture
 from tests.support import assert_same_bits, tensors_in
 
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+
 
 def exported_after(tmp_path, tensors, quantisation):
     source = tmp_path / "source"
@@ -27,10 +29,11 @@ def exported_after(tmp_path, tensors, quantisation):
     ("quantisation", "suffix", "block"),
     [
         ({"quant_method": "fp8", "weight_block_size": [24, 48]}, "_scale_inv", (24, 48)),  # with ragged edges
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "_scale", (1, 1000)),
+        (COMPRESSED, "_scale", (1, 1000)),
         ({"quant_method": "fp8"}, "_scale_inv", (1000, 1000)),
+        (COMPRESSED | {"config_groups": {"a": {"weights": {"block_structure": [40, 40]}}}}, "_scale", (40, 40)),
     ],
-    ids=["blocks", "rows", "whole"],
+    ids=["blocks", "rows", "whole", "blocks that a guess would halve"],
 )
 def test_fp8_is_dequantised(tmp_path, quantisation, suffix, block):
     architecture("deepseek_v3", torch.bfloat16).save_pretrained(tmp_path / "source")

@@ -56,6 +56,10 @@ def pickle_with_code(source):
 CASES = {
     "no config": (lambda source: (source / "config.json").unlink(), "has no config.json.*save_pretrained"),
     "broken config": (lambda source: (source / "config.json").write_text("{"), "cannot read the config"),
+    "broken generation config": (
+        lambda source: (source / "generation_config.json").write_text('{"top_k": 5,}'),
+        r"generation_config\.json is not valid JSON",
+    ),
     "unknown type": (edit_config(model_type="novel"), "novel.*upgrade transformers"),
     "encoder-decoder": (lambda source: T5Config().save_pretrained(source), "t5 model is not supported.*decoder-only"),
     "no weights": (lambda source: (source / "model.safetensors").unlink(), "has no weights.*--random-init"),

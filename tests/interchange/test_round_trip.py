@@ -99,3 +99,17 @@ def test_both_report_progress_up_to_the_models_size(tmp_path):
     size = 4 * tiny_model().num_parameters()
     assert (converting[-1], exporting[-1]) == (("Converting", size, size), ("Exporting", size, size))
     assert min(len(converting), len(exporting)) > 10
+
+
+def test_odd_but_harmless_things_in_a_source_come_through(tmp_path):
+    tiny_model().save_pretrained(source := tmp_path / "source")
+    odd = {"return_dict": False, "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | odd))
+    (source / "own.py").write_text("raise SystemExit('this must not run')")
+    (source / "tokenizer_config (1).json").write_text("{}")
+
+    store = mt.convert(source, tmp_path / "store").path
+    mt.train(store, random_rows(2), trust_remote_code=True)
+    mt.export(store, tmp_path / "out")
+
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == sorted(path.name for path in source.iterdir())

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import megatrain_tiered as mt
-from megatrain_tiered.model.probe import TESTED
+from megatrain_tiered.model.probe import RECURRENT, TESTED
 from tests.architectures import NAMES, VISION, architecture
 from tests.support import (
     assert_same_bits,
@@ -16,7 +16,6 @@ from tests.support import (
 )
 
 ROWS = random_rows(5, 12, 30)
-RECURRENT = ("qwen3_next", "qwen3_5_text", "qwen3_5")
 
 
 def expected_gradients(model):
@@ -95,7 +94,7 @@ def test_isolated_packing_in_bf16_on_the_gpu(tmp_path, name):
     assert relative_error(flat(packed), flat(apart)) < 0.03
 
 
-@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("name", sorted(RECURRENT))
 def test_isolated_packing_is_refused_where_documents_would_leak(tmp_path, name):
     with pytest.raises(mt.MegatrainError, match="cannot use --packing isolated: its tokens would see earlier"):
         mt.train(make_store(tmp_path, architecture(name)), ROWS, packing="isolated")

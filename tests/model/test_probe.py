@@ -54,9 +54,10 @@ def test_one_that_passes_the_probe_trains_correctly(tmp_path, caplog, name, chan
     assert_trains_like(model, store)
 
 
-@pytest.mark.parametrize("name", ["gemma", "glm4", "olmoe", "qwen2_moe", "smollm3", "mistral3"])
+@pytest.mark.parametrize("name", ["gemma", "glm4_moe", "olmoe", "qwen2_moe", "smollm3", "mistral3"])
 def test_configs_of_full_size_shrink_and_pass(name):
-    assert probe.choose_attention(AutoConfig.for_model(name), trust_remote_code=False) == STREAMED
+    changes = {"head_dim": 128} if name == "glm4_moe" else {}  # its heads do not divide its width
+    assert probe.examine(AutoConfig.for_model(name, **changes), remote_code=False)[:2] == (STREAMED, True)
 
 
 def test_one_whose_layers_share_a_second_path_is_refused(tmp_path, monkeypatch):
@@ -84,6 +85,26 @@ def test_real_ones_that_would_train_wrongly_are_refused(tmp_path, name):
 def test_isolated_packing_is_refused_with_a_models_own_masks(tmp_path):
     with pytest.raises(mt.MegatrainError, match="cannot use --packing isolated"):
         mt.train(make_store(tmp_path, tiny_model(tiny_config("bloom"))), ROWS, packing="isolated")
+
+
+def test_the_probe_runs_again_under_another_version_of_transformers(tmp_path, monkeypatch):
+    store = make_store(tmp_path, tiny_model(tiny_config("olmo")))
+    monkeypatch.setattr(probe, "_TOLERANCE", -1.0)
+    mt.train(store, ROWS, no_save=True)
+    monkeypatch.setattr(probe.transformers, "__version__", "99.0")
+    with pytest.raises(mt.MegatrainError, match="differs from plain autograd's"):
+        mt.train(store, ROWS)
+
+
+def test_positions_that_depend_on_the_micro_batch_are_warned_of(tmp_path, caplog):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [8.0] * 8}
+    store = make_store(
+        tmp_path, tiny_model(tiny_config("phi3", rope_parameters=rope, original_max_position_embeddings=20))
+    )
+    mt.train(store, ROWS, max_length=20, no_save=True)
+    assert "rotary positions" not in caplog.text
+    mt.train(store, ROWS)
+    assert "Beyond 20 tokens, this model's rotary positions depend" in caplog.text
 
 
 def test_tensors_that_a_model_keeps_in_fp32_are_computed_with_in_fp32(tmp_path, monkeypatch, device):

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -95,3 +96,9 @@ def test_gpu_memory_is_a_cap_and_running_out_names_the_option(tmp_path):
     assert 0 < mt.stats(store)["peak_gpu_bytes"] <= 512 * MIB
     with pytest.raises(mt.MegatrainError, match=r"The GPU ran out of its 512 MiB\. Lower --micro-batch-size"):
         mt.train(store, rows, micro_batch_size=128, **options)
+
+
+def test_a_host_memory_that_is_not_there_is_lowered_with_a_warning(tmp_path, caplog):
+    mt.train(store := make_store(tmp_path), random_rows(4), host_memory="900TiB")
+    assert "--host-memory 900TiB is more than the" in caplog.text
+    assert mt.stats(store)["host_limit_bytes"] < psutil.virtual_memory().total
