@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megatrain_tiered.config_file import read_config
     from megatrain_tiered.demo import run_demo
     from megatrain_tiered.errors import MegatrainError
     from megatrain_tiered.interchange.exporting import export
@@ -29,6 +30,7 @@ __all__ = [
     "export",
     "plot_stats",
     "preview",
+    "read_config",
     "rollback",
     "run_demo",
     "stats",
@@ -46,6 +48,7 @@ _MODULES = {
     "export": "interchange.exporting",
     "plot_stats": "report.plot",
     "preview": "trainer.inputs",
+    "read_config": "config_file",
     "rollback": "trainer.rewinding",
     "run_demo": "demo",
     "stats": "report.stats",

@@ -1,6 +1,7 @@
 """--config: the options of a run from a YAML or TOML file."""
 
 import json
+import os
 import tomllib
 from collections.abc import Callable
 from functools import partial
@@ -35,8 +36,9 @@ _YAML = partial(yaml.load, Loader=_Loader)
 _PARSERS: dict[str, Callable[[str], Any]] = {".yaml": _YAML, ".yml": _YAML, ".toml": tomllib.loads, ".json": json.loads}
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The file's options, checked, along with `data` and `eval_data` if it has them."""
+def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's options, checked, as keyword arguments for `train`. `data` and `eval_data` may be among them."""
+    path = Path(file)
     if path.suffix.lower() not in _PARSERS:
         raise OptionError(f"--config {path} must end in .yaml, .yml, .toml or .json.")
     try:

@@ -9,6 +9,7 @@ import click
 
 from megatrain_tiered.config import SWITCH, TrainOptions, flag
 from megatrain_tiered.config_file import DATA_KEYS, read_config
+from megatrain_tiered.errors import OptionError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -41,10 +42,13 @@ def gather(flags: dict[str, Any]) -> dict[str, Any]:
     """The config file's options, overridden by the flags that were given."""
     path = flags.pop("config")
     given = {key: value for key, value in flags.items() if value is not None and value is not False and value != ()}
+    try:
+        TrainOptions.check({key: value for key, value in given.items() if key not in DATA_KEYS})
+    except OptionError as error:
+        raise click.UsageError(str(error)) from error
     options = (read_config(path) if path else {}) | given
     if not options.get("data"):
         raise click.UsageError("Missing option '--data'.")
-    TrainOptions.check({key: value for key, value in options.items() if key not in DATA_KEYS})
     return options
 
 

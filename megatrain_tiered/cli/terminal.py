@@ -64,18 +64,20 @@ class Display(logging.Handler):
             transient=True,
         )
         self._task: tuple[str, TaskID] | None = None
-        self._printed_at = 0.0
+        self._printed_at, self._reported = time.monotonic(), ("", 0)
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)  # when each step ended, and its number
 
     def emit(self, record: logging.LogRecord) -> None:
+        self._reported = "", 0
         warning = record.levelno >= logging.WARNING
         self._console.print("Warning: " * warning + printable(record.getMessage()), style="yellow" if warning else None)
 
     def progress(self, label: str, done_bytes: int, total_bytes: int | None) -> None:
         detail = format_size(done_bytes) + (f" of {format_size(total_bytes)}" if total_bytes else "")
-        finished = done_bytes == total_bytes
-        due = finished or time.monotonic() - self._printed_at > _PLAIN_SECONDS
-        self._show(printable(label), done_bytes, total_bytes, detail, plain=due)
+        due = time.monotonic() - self._printed_at > _PLAIN_SECONDS
+        if (label, done_bytes) != self._reported:
+            self._show(printable(label), done_bytes, total_bytes, detail, plain=due)
+        self._reported = label, done_bytes
 
     def step(self, metrics: dict[str, Any]) -> None:
         step, total, now = metrics["step"], metrics["total_steps"], time.monotonic()

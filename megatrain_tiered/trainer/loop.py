@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -59,8 +58,10 @@ class Loop:
                 metrics = self._train(self.step + 1)
                 self.step += 1
                 if self._evaluation_due():
-                    with suppress(Interrupted):  # the step itself is whole, and the next one stops at once
+                    try:
                         metrics["eval_loss"] = self._evaluate()
+                    except Interrupted:  # the step itself is whole, and the next one stops at once
+                        logger.warning("The evaluation after step %d was cut short, and is not reported.", self.step)
                 reports.append_metrics(self._path, metrics)
                 self.on_step(metrics)
                 if self.step == min(self.status["first_step"] + 1, last_step) and self.status["step_write_bytes"]:
