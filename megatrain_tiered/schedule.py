@@ -42,7 +42,7 @@ class Action(Enum):
     BACKWARD = auto()  # recompute, then accumulate the gradient
     FINISH = auto()  # add the unit's gradient to the norm, and put it where the weights were
     OFFLOAD = auto()  # hand a range of that gradient to the cache
-    SAVE = auto()  # hand a byte range of the stage's input to the cache
+    SAVE = auto()  # hand a byte range of the stage's input to the cache, or keep it on the device
     RESTORE = auto()  # and bring it back
 
 
@@ -68,18 +68,25 @@ def accesses_of(operations: Iterable[Operation]) -> list[Access]:
 
 
 class Scheduler:
-    """Makes the schedules of one run. `item_bytes` is the size of the compute dtype."""
+    """Makes the schedules of one run. `item_bytes` is the size of the compute dtype.
 
-    def __init__(self, units: Sequence[UnitShape], *, chunk_bytes: int, item_bytes: int, tied: bool) -> None:
+    The inputs of the first `kept` saved stages, which wait longest, stay on the device and touch no chunk.
+    """
+
+    def __init__(
+        self, units: Sequence[UnitShape], *, chunk_bytes: int, item_bytes: int, tied: bool, kept: int = 0
+    ) -> None:
         self.units = tuple(units)
         self.chunk_bytes, self.item_bytes, self.tied = chunk_bytes, item_bytes, tied
         self.head = len(units) - 1
         self.lowest_trained = next(index for index, unit in enumerate(units) if unit.trained)
+        self.saved = range(max(1, self.lowest_trained), self.head - 1)  # the last layer's input stays where it is
+        self.kept = self.saved[:kept]
         self._transfers: dict[tuple[Action, int], list[Operation]] = {}
 
     def to_json(self) -> dict[str, Any]:
-        units = [astuple(unit) for unit in self.units]
-        return {"units": units, "chunk_bytes": self.chunk_bytes, "item_bytes": self.item_bytes, "tied": self.tied}
+        settings = {"chunk_bytes": self.chunk_bytes, "item_bytes": self.item_bytes, "tied": self.tied}
+        return settings | {"kept": len(self.kept), "units": [astuple(unit) for unit in self.units]}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Scheduler":
@@ -93,12 +100,12 @@ class Scheduler:
     def step(self, activation_bytes: Sequence[int], *, update: bool) -> list[Operation]:
         """Forward, head and backward, over micro-batches whose hidden states have these sizes."""
         ends = list(accumulate(activation_bytes))
-        saved = range(max(1, self.lowest_trained), self.head - 1)  # the last layer's input stays on the device
-        operations = self._forward(len(ends), update, {s: self._activations(Action.SAVE, s, ends[-1]) for s in saved})
+        saves = {stage: self._activations(Action.SAVE, stage, ends[-1]) for stage in self.saved}
+        operations = self._forward(len(ends), update, saves)
         offload = self._finish(self.head, operations)
         for stage in range(self.head - 1, self.lowest_trained - 1, -1):
             transfers = offload + (self._load(stage - 1, update=False) if stage > self.lowest_trained else [])
-            restores = self._activations(Action.RESTORE, stage - 1, ends[-1]) if stage - 1 in saved else []
+            restores = self._activations(Action.RESTORE, stage - 1, ends[-1]) if stage - 1 in saves else []
             restored = 0
             for micro_batch, share in enumerate(_deal(transfers, len(ends))):
                 # The next input overwrites this one, so a chunk comes back only once its micro-batches have begun.
@@ -176,9 +183,9 @@ class Scheduler:
 
     def _activations(self, action: Action, stage: int, nbytes: int) -> list[Operation]:
         """All micro-batches share one range of chunks, so that their number does not change the traffic."""
-        mode = Mode.CREATE if action is Action.SAVE else Mode.CONSUME
+        mode, kept = Mode.CREATE if action is Action.SAVE else Mode.CONSUME, stage in self.kept
         return [
-            Operation(action, stage, span=(start, stop), accesses=(Access(chunk, mode, stop - start),))
+            Operation(action, stage, span=(start, stop), accesses=() if kept else (Access(chunk, mode, stop - start),))
             for start, stop in _cut(round_up(nbytes, ALIGNMENT), self.chunk_bytes)
             for chunk in [Chunk(self.units[stage].name, ACTIVATION, start // self.chunk_bytes)]
         ]

@@ -1,4 +1,4 @@
-"""All the device memory that outlives an operation. It is allocated once, and none of it grows with the depth."""
+"""All the device memory that outlives an operation. It is allocated once, and only `kept` may follow the depth."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class BufferSizes:
     accumulator: int
     tied_accumulator: int
     hidden_bytes: int
+    kept: int
     staged: int
     stagings: int
     item_bytes: int
@@ -47,6 +48,7 @@ class BufferSizes:
             accumulator=max(trained[1:] if scheduler.tied else trained),
             tied_accumulator=trained[0] if scheduler.tied else 0,
             hidden_bytes=round_up(step_bytes, ALIGNMENT),
+            kept=len(scheduler.kept),
             staged=min(scheduler.chunk_bytes // 2, max(unit.elements for unit in units)),
             stagings=3 if overlapped else 1,  # one each on its way up, being updated, and on its way down
             item_bytes=scheduler.item_bytes,
@@ -56,7 +58,8 @@ class BufferSizes:
     def nbytes(self) -> int:
         staging_bytes = self.staged * (self.stagings * (sum(ITEM_BYTES.values()) + self.item_bytes) + 8)
         fp32_elements = 2 * self.exact + self.accumulator + self.tied_accumulator
-        return sum(self.weights) * self.item_bytes + 4 * fp32_elements + 2 * self.hidden_bytes + staging_bytes
+        hidden_bytes = (2 + self.kept) * self.hidden_bytes
+        return sum(self.weights) * self.item_bytes + 4 * fp32_elements + hidden_bytes + staging_bytes
 
 
 class WeightBuffer(Guarded):
@@ -96,6 +99,7 @@ class Buffers:
         self.dtype, self._tied = dtype, scheduler.tied
         self.weights = [WeightBuffer(zeros(elements, dtype), zeros(sizes.exact)) for elements in sizes.weights]
         self.hidden = [HiddenBuffer(zeros(sizes.hidden_bytes, torch.uint8)) for _ in range(2)]
+        self.kept = {stage: HiddenBuffer(zeros(sizes.hidden_bytes, torch.uint8)) for stage in scheduler.kept}
         # A tied embedding gathers gradient at both ends of backward, so it cannot share the layers' accumulator.
         self.accumulators = (zeros(sizes.accumulator), zeros(sizes.tied_accumulator))
         dtypes = {WEIGHT: torch.int16, REMAINDER: torch.int16, EXP_AVG: torch.float32, EXP_AVG_SQ: torch.float32}

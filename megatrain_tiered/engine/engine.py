@@ -81,8 +81,13 @@ class Engine:
                 if interruptible and self.should_stop():
                     raise Interrupted
                 self._cache.raise_failure()
-                if count := len(operation.accesses):
-                    leases = self._cache.acquire(count)
+                if operation.action in passes:
+                    assert operation.stage is not None
+                    passes[operation.action](operation.stage, operation.micro_batch)
+                elif operation.action is Action.FINISH:
+                    compute.finish(operation.unit)
+                else:
+                    leases = self._cache.acquire(count := len(operation.accesses))
                     if operation.action is Action.UPDATE:
                         assert self._pending is not None
                         fence = transfers.update(operation, leases, self._pending)
@@ -90,9 +95,4 @@ class Engine:
                     else:
                         fence = moves[operation.action](operation, leases)
                     self._cache.release(count, fence)
-                elif operation.action is Action.FINISH:
-                    compute.finish(operation.unit)
-                else:
-                    assert operation.stage is not None
-                    passes[operation.action](operation.stage, operation.micro_batch)
         self._pending = None

@@ -7,7 +7,7 @@ import torch
 
 from megatrain_tiered.cache.chunk_cache import Fence, Lease
 from megatrain_tiered.chunks import EXP_AVG, EXP_AVG_SQ, GRADIENT, REMAINDER, WEIGHT, Mode, Span
-from megatrain_tiered.engine.buffers import Buffers, Placed, StagingBuffer
+from megatrain_tiered.engine.buffers import Buffers, HiddenBuffer, Placed, StagingBuffer
 from megatrain_tiered.engine.lanes import Guarded, Lane, Lanes
 from megatrain_tiered.model.units import UnitPlan
 from megatrain_tiered.optim import adamw, master
@@ -61,13 +61,24 @@ class Transfers:
     def save(self, operation: Operation, leases: list[Lease]) -> Fence:
         assert operation.stage is not None
         buffer = self._buffers.hidden[(operation.stage - 1) % 2]
+        if not leases:
+            return self._on_device(self._lanes.save, operation, buffer, self._buffers.kept[operation.stage])
         source, label = buffer.data[slice(*operation.span)], leases[0].access.chunk.unit
         return self._copy(self._lanes.save, label, leases, lambda lease: source, buffer, to_device=False)
 
     def restore(self, operation: Operation, leases: list[Lease]) -> Fence:
         buffer = self._buffers.hidden[(len(self._plans) - 1) % 2]  # where the last layer's input was left
+        if not leases:
+            assert operation.stage is not None
+            return self._on_device(self._lanes.restore, operation, self._buffers.kept[operation.stage], buffer)
         target, label = buffer.data[slice(*operation.span)], leases[0].access.chunk.unit
         return self._copy(self._lanes.restore, label, leases, lambda lease: target, buffer, to_device=True)
+
+    @staticmethod
+    def _on_device(lane: Lane, operation: Operation, source: HiddenBuffer, target: HiddenBuffer) -> Fence:
+        with lane.run("kept on the device", reads=[source], writes=[target]):
+            target.data[slice(*operation.span)].copy_(source.data[slice(*operation.span)])
+        return lane.last
 
     def _stage(self, operation: Operation, leases: list[Lease]) -> tuple[StagingBuffer, Fence]:
         staging, label = next(self._stagings), self._label(operation)

@@ -1,4 +1,4 @@
-"""Sharing out host memory: the runtime and the computation come first, and the cache gets the rest."""
+"""Sharing out memory: the runtime and the computation come first, and the cache gets the rest."""
 
 import logging
 from dataclasses import dataclass
@@ -73,3 +73,8 @@ class HostBudget:
             f"--host-memory {size_flag(self.given_bytes)} is below {needs}. "
             f"Raise it to {size_flag(needed + _JITTER_BYTES)} or more{other}."
         )
+
+
+def kept_stages(spare_gpu_bytes: float, hidden_bytes: int) -> int:
+    """How many layers' inputs can wait on the GPU. They get half of what is spare, since that is an estimate."""
+    return max(0, int(spare_gpu_bytes / 2 // hidden_bytes))

@@ -29,7 +29,7 @@ from megatrain_tiered.model.skeleton import DTYPES, build_skeleton
 from megatrain_tiered.model.stages import StagedModel
 from megatrain_tiered.model.units import UnitPlan, is_tied, plan_units
 from megatrain_tiered.planning import hardware
-from megatrain_tiered.planning.budget import HostBudget
+from megatrain_tiered.planning.budget import HostBudget, kept_stages
 from megatrain_tiered.planning.footprint import measure_footprint
 from megatrain_tiered.quantities import MIB, format_size
 from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
@@ -112,11 +112,11 @@ def assemble(
 
     sequences = options.micro_batch_size or earlier.get("micro_batch_size")
     tokens = earlier.get("micro_batch_tokens") or _MICRO_BATCH_TOKENS[device.type]
+    gpu_room = _GPU_SHARE * gpu_bytes - _GPU_WORKSPACE_BYTES
     while True:
         grouping = Grouping(sequences, tokens, isolated=options.packing == "isolated")
         sizes, device_bytes, useful_slots = needs(grouping)
         host_room = budget.limit_bytes - runtime_bytes(useful_slots) - budget.least_slots(useful_slots) * chunk_bytes
-        gpu_room = _GPU_SHARE * gpu_bytes - _GPU_WORKSPACE_BYTES
         if sequences or tokens <= length or device_bytes <= (gpu_room if on_gpu else host_room):
             break
         tokens //= 2
@@ -125,6 +125,9 @@ def assemble(
             f"This run needs about {format_size(device_bytes)} on the GPU, but --gpu-memory and the free memory allow "
             f"{format_size(gpu_bytes)}. Raise --gpu-memory, or lower --batch-size or --max-length."
         )
+    if kept := kept_stages(gpu_room - device_bytes, sizes.hidden_bytes):
+        scheduler = Scheduler(shapes, chunk_bytes=chunk_bytes, item_bytes=dtype.itemsize, tied=tied, kept=kept)
+        sizes, device_bytes, useful_slots = needs(grouping)
 
     def cache_slots() -> int:
         compute_bytes = 0 if on_gpu else device_bytes

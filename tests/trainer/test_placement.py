@@ -68,6 +68,16 @@ def test_exported_weights_are_bit_identical(baseline, tmp_path, placement):
     assert [(line["step"], line["loss"]) for line in metrics] == list(enumerate(losses, start=1))
 
 
+@pytest.mark.parametrize("kept", [0, 1, 2])
+def test_so_are_they_wherever_the_activations_wait(baseline, tmp_path, monkeypatch, kept):
+    store, options, weights, _ = baseline
+    monkeypatch.setattr("megatrain_tiered.trainer.assembly.kept_stages", lambda *sizes: kept)
+    found, metrics = trained(store, tmp_path, cache_size=SMALLEST, **options)
+    assert_same_bits(found, weights)
+    spilled = metrics[-1]["planes"].get("activation", {"write_bytes": 0})["write_bytes"]
+    assert (spilled > 0) == (kept < 2)
+
+
 def test_the_smallest_cache_is_the_smallest_accepted(tmp_path):
     with pytest.raises(mt.MegatrainError, match=rf"--cache-size 127KiB is below .* Raise it to {SMALLEST} or more"):
         mt.train(make_store(tmp_path), ROWS, cache_size="127KiB")
@@ -120,12 +130,14 @@ def test_a_cache_that_cannot_be_pinned_warns_and_gives_the_same_weights(tmp_path
 
 
 @pytest.mark.gpu
-def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path):
+def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path, monkeypatch):
     """Tiny layers finish before the host issues the next operation, which would hide a missing event."""
     config = tiny_config(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=4)
     config.save_pretrained(tmp_path / "source")
     store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
     rows, found = random_rows(1536, 60, 64), []  # within one block of the attention kernel, so it is deterministic
+
+    monkeypatch.setattr("megatrain_tiered.trainer.assembly.kept_stages", lambda *sizes: 1)  # of three
 
     for name, cache in (("all", None), ("some", "1GiB")):
         mt.train(store, rows, device="cuda", batch_size=512, cache_size=cache, output_dir=tmp_path / name, no_save=True)
