@@ -17,7 +17,7 @@ from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.data.batches import Batches
 from megatrain_tiered.data.dataset import Dataset, DataSource, load_dataset
 from megatrain_tiered.errors import OptionError, StoreError
-from megatrain_tiered.machine import return_freed_memory
+from megatrain_tiered.machine import frozen_heap, return_freed_memory
 from megatrain_tiered.optim.learning_rate import learning_rates
 from megatrain_tiered.planning.disk import check_run_space, estimate_commit_seconds
 from megatrain_tiered.progress import Progress, no_progress
@@ -82,7 +82,7 @@ def train(
             loop = _prepare(preparing, writer, settings, inputs, last_step, deadline, on_step)
             stack.enter_context(preparing.pop_all())
         loop.assembly.engine.should_stop = lambda: signals.received is not None or loop.clock.time_up()
-        with signals:
+        with signals, frozen_heap():
             loop.run(last_step)
     signals.pass_on()
     return TrainResult(target.path, loop.step, inputs.total_steps, out_of_time=loop.step < last_step)
