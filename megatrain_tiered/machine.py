@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,11 +23,14 @@ def require_space(
         raise BudgetError(f"{what} needs {format_size(needed_bytes)} at {path}, but {format_size(free)} is free. {fix}")
 
 
-def return_freed_memory() -> None:
-    """Make glibc hand large blocks back as they are freed.
+def keep_heap_small() -> None:
+    """Rein in the two libraries that would otherwise hoard memory.
 
-    By default it raises the size up to which it keeps them to 32 MiB, and its heaps then fragment without bound.
+    glibc comes to keep freed blocks of up to 32 MiB, and its heaps then fragment without bound. oneDNN, which does bf16
+    products on the CPU, keeps a kernel for each of 1024 shapes: 300 MiB, once lengths vary.
     """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at its first use
+        os.environ.setdefault(name, "64")
     trim_threshold, mmap_threshold = -1, -3
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")

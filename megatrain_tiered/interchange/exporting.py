@@ -15,7 +15,7 @@ from megatrain_tiered.errors import OptionError
 from megatrain_tiered.interchange import naming
 from megatrain_tiered.interchange.lazy import LazyTensor
 from megatrain_tiered.interchange.tensor_files import read_safetensors, write_safetensors
-from megatrain_tiered.machine import require_space, return_freed_memory
+from megatrain_tiered.machine import require_space, keep_heap_small
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, load_config
 from megatrain_tiered.progress import Meter, Progress, no_progress
 from megatrain_tiered.quantities import parse_size
@@ -43,7 +43,7 @@ def export(
         raise OptionError(f"--dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
     shard_bytes, opened = parse_size(max_shard_size), Store.open(store)
     model_folder = opened.model_folder()
-    return_freed_memory()
+    keep_heap_small()
     with advising(opened, progress), opened.checkpoint(step) as checkpoint:
         tensors = _trained_tensors(opened, checkpoint, dtype)
         sizes = Counter[torch.dtype]()

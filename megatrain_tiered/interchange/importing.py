@@ -21,7 +21,7 @@ from megatrain_tiered.interchange.lazy import LazyTensor, Reader
 from megatrain_tiered.interchange.random_init import random_tensors
 from megatrain_tiered.interchange.source import Source
 from megatrain_tiered.interchange.tensor_files import release_pickled, write_safetensors
-from megatrain_tiered.machine import require_space, return_freed_memory
+from megatrain_tiered.machine import require_space, keep_heap_small
 from megatrain_tiered.model.probe import examine
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, keeps_fp32, load_config
 from megatrain_tiered.model.stages import StagedModel
@@ -61,7 +61,7 @@ def convert(
     if chunk_bytes is not None and not valid_chunk_bytes(chunk_bytes):
         raise OptionError(f"--chunk-size is {chunk_size}, but must be a power of two from 16KiB to 256MiB.")
     creation.refuse_existing(path)
-    return_freed_memory()
+    keep_heap_small()
     with files.explained("read", Path(source)):
         origin = Source(source, revision=revision)
         config = load_config(origin.config_path, trust_remote_code=trust_remote_code)

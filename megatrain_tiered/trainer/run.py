@@ -17,7 +17,7 @@ from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.data.batches import Batches
 from megatrain_tiered.data.dataset import Dataset, DataSource, load_dataset
 from megatrain_tiered.errors import OptionError, StoreError
-from megatrain_tiered.machine import frozen_heap, return_freed_memory
+from megatrain_tiered.machine import frozen_heap, keep_heap_small
 from megatrain_tiered.optim.learning_rate import learning_rates
 from megatrain_tiered.planning.disk import check_run_space, estimate_commit_seconds
 from megatrain_tiered.progress import Progress, no_progress
@@ -66,7 +66,7 @@ def train(
     deadline = None if settings.max_time is None else time.monotonic() + settings.max_time
     if settings.eval_steps and eval_data is None:
         raise OptionError("--eval-steps needs --eval-data.")
-    return_freed_memory()
+    keep_heap_small()
     signals = Signals()
     with ExitStack() as stack:
         with _run_store(Store.open(store), settings, progress) as target, ExitStack() as preparing:
@@ -180,7 +180,7 @@ def _prepare(
     config = dataclasses.asdict(options)
     report = open_trackers(stack, options.report_to, path, run_id=run_id, first_step=step + 1, config=config)
     other_bytes = sum(child.memory_info().rss for child in set(psutil.Process().children(recursive=True)) - children)
-    return_freed_memory()
+    keep_heap_small()
     rounding = earlier.get("rounding", {})
     assembly = assemble(
         stack,

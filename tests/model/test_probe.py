@@ -12,6 +12,7 @@ from transformers.models.olmo import modeling_olmo
 import megatrain_tiered as mt
 from megatrain_tiered.model import probe
 from megatrain_tiered.model.attention import STREAMED
+from megatrain_tiered.trainer import inputs
 from tests.support import (
     first_gradients,
     flat,
@@ -91,7 +92,7 @@ def test_the_probe_runs_again_under_another_version_of_transformers(tmp_path, mo
     store = make_store(tmp_path, tiny_model(tiny_config("olmo")))
     monkeypatch.setattr(probe, "_TOLERANCE", -1.0)
     mt.train(store, ROWS, no_save=True)
-    monkeypatch.setattr(probe.transformers, "__version__", "99.0")
+    monkeypatch.setattr(inputs.transformers, "__version__", "99.0")
     with pytest.raises(mt.MegatrainError, match="differs from plain autograd's"):
         mt.train(store, ROWS)
 

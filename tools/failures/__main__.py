@@ -6,6 +6,7 @@ python -m tools.failures errors
 """
 
 import logging
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -24,6 +25,7 @@ from tools.failures.job import Violation
 @click.option("--count", type=int, help="Trials. Default: 1000 kills, or one for every operation.")
 @click.option("--seed", default=0)
 def main(kind: str, count: int | None, seed: int) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # with a GPU in sight autograd starts threads, and then refuses to fork
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     logging.getLogger("megatrain_tiered").setLevel(logging.ERROR)
