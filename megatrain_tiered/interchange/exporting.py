@@ -15,7 +15,7 @@ from megatrain_tiered.errors import OptionError
 from megatrain_tiered.interchange import naming
 from megatrain_tiered.interchange.lazy import LazyTensor
 from megatrain_tiered.interchange.tensor_files import read_safetensors, write_safetensors
-from megatrain_tiered.machine import require_space, keep_heap_small
+from megatrain_tiered.machine import keep_heap_small, require_space
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, load_config
 from megatrain_tiered.progress import Meter, Progress, no_progress
 from megatrain_tiered.quantities import parse_size

@@ -21,7 +21,7 @@ from megatrain_tiered.interchange.lazy import LazyTensor, Reader
 from megatrain_tiered.interchange.random_init import random_tensors
 from megatrain_tiered.interchange.source import Source
 from megatrain_tiered.interchange.tensor_files import release_pickled, write_safetensors
-from megatrain_tiered.machine import require_space, keep_heap_small
+from megatrain_tiered.machine import keep_heap_small, require_space
 from megatrain_tiered.model.probe import examine
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, keeps_fp32, load_config
 from megatrain_tiered.model.stages import StagedModel
