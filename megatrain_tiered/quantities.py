@@ -48,7 +48,7 @@ def format_size(size_bytes: float) -> str:
 
 def format_written(size_bytes: float) -> str:
     """In decimal units, in which drives are rated for endurance."""
-    unit, scale = ("TB", 1e12) if size_bytes >= 1e10 else ("GB", 1e9) if size_bytes >= 1e8 else ("MB", 1e6)
+    unit, scale = ("TB", 1e12) if size_bytes >= 1e11 else ("GB", 1e9) if size_bytes >= 1e8 else ("MB", 1e6)
     return f"{size_bytes / scale:,.0f} {unit}" if size_bytes >= 100 * scale else f"{size_bytes / scale:.3g} {unit}"
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -54,12 +54,13 @@ class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._console = console(_Expendable(sys.stderr))
-        self.bars = Progress(
+        self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),
             TextColumn("{task.fields[detail]}", markup=False),
             console=self._console,
             redirect_stdout=False,
+            redirect_stderr=False,
             disable=not self._console.is_interactive,
             transient=True,
         )
@@ -94,15 +95,21 @@ class Display(logging.Handler):
 
     def _show(self, label: str, done: int, total: int | None, detail: str, *, plain: bool) -> None:
         if self._task and (self._task[0] != label or done == total):
-            self.bars.remove_task(self._task[1])
+            self._bars.remove_task(self._task[1])
             self._task = None
-        if done == total or (plain and self.bars.disable):
+            self.stop()
+        if done == total or (plain and self._bars.disable):
             self._console.print(f"{label} {detail}")
             self._printed_at = time.monotonic()
         elif self._task:
-            self.bars.update(self._task[1], completed=done, detail=detail)
+            self._bars.update(self._task[1], completed=done, detail=detail)
         else:
-            self._task = label, self.bars.add_task(label, completed=done, total=total, detail=detail)
+            self._task = label, self._bars.add_task(label, completed=done, total=total, detail=detail)
+            self._bars.start()  # only now, so that the Hub's own bars have the terminal while it downloads
+
+    def stop(self) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
 
 
 @contextmanager
@@ -112,8 +119,8 @@ def display() -> Iterator[Display]:
     logger.setLevel(logging.INFO)
     logger.addHandler(shown)
     try:
-        with nullcontext() if shown.bars.disable else shown.bars:
-            yield shown
+        yield shown
     finally:
+        shown.stop()
         logger.removeHandler(shown)
         logger.setLevel(level)

@@ -92,7 +92,7 @@ class Source:
         return shards
 
     def _fetch(self, names: list[str]) -> None:
-        if self._on_hub:
+        if self._on_hub and not all((self.folder / name).is_file() for name in names):
             self._download(names, revision=self.folder.name)  # a snapshot is named for its commit
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
