@@ -37,11 +37,14 @@ def verify(store: str | os.PathLike[str], *, progress: Progress = no_progress) -
     except CorruptionError as error:
         problems.append(str(error))
     seen: set[int] = set()
-    for _ in range(2):  # a checkpoint that was retired meanwhile has a successor
+    again = True
+    while again:
+        again = False
         for step in sorted(set(opened.steps()) - seen):
             seen.add(step)
             found = list(checkpoint_problems(opened, step, progress))
             if found and step not in opened.steps():
+                again = True  # it was retired meanwhile, so it has a successor
                 continue
             problems += found
             intact += [] if found else [step]

@@ -57,7 +57,8 @@ def store(trained, tmp_path):
 def test_damage_is_never_used_and_rollback_recovers(trained, store, tmp_path, case):
     name, damage = DAMAGE[case]
     damage(path := store / "checkpoints/step-00000003" / name)
-    message = f"{path} .*newest intact checkpoint is step 2.*rollback {store} --step 2"
+    named = f"{path.parent}/[01]" if case == "swapped" else path  # whichever of the two is read first
+    message = f"{named} .*newest intact checkpoint is step 2.*rollback {store} --step 2"
 
     for io in ("direct", "mmap"):
         with pytest.raises(mt.MegatrainError, match=message):

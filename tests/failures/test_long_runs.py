@@ -15,6 +15,7 @@ import torch
 import megatrain_tiered as mt
 from megatrain_tiered.quantities import MIB
 from megatrain_tiered.store import files
+from megatrain_tiered.store.backends import IO_THREADS
 from tests.support import (
     COMMAND,
     flat,
@@ -42,7 +43,10 @@ def test_memory_files_threads_and_disk_stay_flat_over_500_steps(tmp_path, device
         if metrics["step"] in (100, 500):
             paths = [path for path in store.rglob("*") if path.is_file() and path.suffix not in (".jsonl", ".json")]
             disk = sum(path.stat().st_size for path in paths)
-            samples[metrics["step"]] = (process.memory_info().rss, process.num_fds(), threading.active_count(), disk)
+            pool = sum(thread.name.startswith("disk") for thread in threading.enumerate())
+            assert pool <= IO_THREADS  # it starts them as it needs them
+            threads = threading.active_count() - pool
+            samples[metrics["step"]] = (process.memory_info().rss, process.num_fds(), threads, disk)
 
     rows = random_rows(400, 2, 60)
     options = {"batch_size": 2, "cache_size": "1MiB", "save_steps": 20, "eval_steps": 50, "device": device}
@@ -51,7 +55,7 @@ def test_memory_files_threads_and_disk_stay_flat_over_500_steps(tmp_path, device
     (memory, descriptors, threads, disk), late = samples[100], samples[500]
     assert late[0] - memory < (4 if device == "cpu" else 32) * MIB  # CUDA loads a kernel when a shape first needs it
     assert late[1] - descriptors <= 8  # at most the chunks that are on their way at that moment
-    assert threads <= late[2] <= threading.active_count() + 16
+    assert late[2] <= threads
     assert late[3] == pytest.approx(disk, rel=0.05)
     assert metrics_of(store)[499]["peak_gpu_bytes"] <= 1.1 * metrics_of(store)[99]["peak_gpu_bytes"]
 
