@@ -94,15 +94,17 @@ class TrainOptions:
 
     # fmt: off
     host_memory: int | None = _option("memory", _SIZE, None,
-        "Cap on the resident memory of the process. Default: 90% of what free RAM and the cgroup limit allow.")
+        "Cap on the resident memory of the run on each machine. Default: 90% of what free RAM and the cgroup limit allow.")
     cache_size: int | None = _option("memory", _SIZE, None,
         "Size of the host cache. Default: what --host-memory leaves.")
     gpu_memory: int | None = _option("memory", _SIZE, None,
         "Cap on the GPU memory that PyTorch reserves. Default: all that is free.")
+    gpu_tier: str = _option("memory", _choice("all", "activations", "off"), "all",
+        "What may stay in spare GPU memory: state, gradients and activations; only activations; or nothing.")
     cache_policy: str = _option("memory", _choice("lookahead", "lru"), "lookahead",
         "Which chunk leaves a full cache.")
-    io: str = _option("memory", _choice("auto", "direct", "mmap"), "auto",
-        "How chunks reach the disk. auto is direct wherever O_DIRECT works.")
+    io: str = _option("memory", _choice("auto", "direct", "mmap", "gds"), "auto",
+        "How chunks reach the disk. auto is gds where true GPUDirect works, else direct wherever O_DIRECT works.")
     work_dir: tuple[str, ...] = _option("memory", _text("DIR"), (),
         "Folder for the chunks written between checkpoints. Repeat it to stripe them over several drives.")
 
@@ -112,6 +114,8 @@ class TrainOptions:
         "Precision of forward and backward. Default: bf16 where the hardware has it.")
     freeze: tuple[str, ...] = _option("compute", _text("PATTERN"), (),
         "Do not train the tensors whose names contain this pattern, such as embed_tokens or 'layers.[0-3].*'.")
+    torch_compile: bool = _option("compute", SWITCH, False,
+        "Compile the layers, the loss and the update. Where no compiler works, the run warns and goes on without.")
     trust_remote_code: bool = _option("compute", SWITCH, False,
         "Run the Python code that came with the model.")
 

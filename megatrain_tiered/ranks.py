@@ -1,0 +1,46 @@
+"""The processes of a run, and what they do together. This class is one process, which has nothing to exchange.
+
+Every rank must call the same methods in the same order.
+"""
+
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    rank, size = 0, 1
+    local_rank, local_size = 0, 1  # among the ranks on this machine
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    # Between the hosts. These block until every rank has called them, and never wait for a device.
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value, which must come through JSON unchanged."""
+        return [value]
+
+    def any(self, flag: bool) -> bool:
+        return flag
+
+    # Between the devices: in place, on contiguous tensors, in the order of the current stream.
+
+    def all_gather(self, whole: "Tensor") -> None:
+        """`whole` has `size` equal parts, and each rank supplies the one of its number."""
+
+    def reduce_scatter(self, whole: "Tensor") -> None:
+        """The part of this rank's number becomes its sum over all ranks. The other parts become undefined."""
+
+    def broadcast(self, tensor: "Tensor", source: int) -> None:
+        """Every rank gets the values of `source`."""
+
+    def reduce(self, tensor: "Tensor", target: int) -> None:
+        """On `target`, it becomes its sum over all ranks. Elsewhere it becomes undefined."""
+
+    def all_reduce(self, tensor: "Tensor") -> None:
+        """On every rank, it becomes its sum over all ranks."""
