@@ -7,18 +7,22 @@ order, so the oldest unfinished one can always run.
 
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from _thread import LockType
+from collections.abc import Iterable, Sequence
+from functools import cache
+from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from megatrain_tiered.cache.arena import Arena
-from megatrain_tiered.cache.residency import Residency, Resident, Transfer
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.cache.residency import Residency, Transfer
+from megatrain_tiered.chunks import Access, Chunk
 from megatrain_tiered.counters import DISK_WAIT, Interval, Traffic
 from megatrain_tiered.store.backends import IO_THREADS
+
+_MOST_TRANSFER_INTERVALS = 100_000  # of a step: no timeline shows more
 
 
 class Disk(Protocol):
@@ -44,20 +48,26 @@ class Lease(NamedTuple):
     fence: Fence | None
 
 
+# A transfer is a lock, held from when it is queued until it has ended. A Future would cost more than all the rest.
+_Job = tuple[Transfer, LockType, tuple[LockType | None, ...], Fence | None]  # the last two are what it waits for
+
+
 class ChunkCache:
     def __init__(self, disk: Disk, arena: Arena, policy: str) -> None:
         self._disk, self._arena = disk, arena
-        slots = len(arena.arrays)
-        self._residency = Residency(slots, policy)
-        self._pool = ThreadPoolExecutor(IO_THREADS, thread_name_prefix="disk")
+        slots, self._slot_bytes = arena.arrays.shape
+        self._residency = Residency(slots, policy, disk.is_zero)
+        self._views: list[torch.Tensor | None] = [None] * slots  # torch is slow to make them
         self._fences: list[Fence | None] = [None] * slots
-        self._slot_io: list[Future[None] | None] = [None] * slots  # the last transfer through each slot
-        self._chunk_io: dict[Chunk, Future[None]] = {}  # the last transfer of each chunk, until it is long done
+        self._slot_io: list[LockType | None] = [None] * slots  # the last transfer through each slot
+        self._chunk_io: dict[Chunk, LockType] = {}  # the last transfer of each chunk, until it is long done
         self._prune_at = 0
-        self._from_disk = [False] * slots
         self._failure: BaseException | None = None
-        self._traffic = Traffic()
         self._intervals: list[Interval] = []
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._workers = [threading.Thread(target=self._work, name=f"disk_{n}", daemon=True) for n in range(IO_THREADS)]
+        for worker in self._workers:
+            worker.start()
 
     def plan(self, accesses: Sequence[Access], forecast: Sequence[Access] = ()) -> None:
         """Begin a schedule. `acquire` and `release` then walk along it."""
@@ -66,40 +76,41 @@ class ChunkCache:
 
     def acquire(self, count: int) -> list[Lease]:
         """The next `count` chunks of the schedule. Blocks until they have arrived."""
-        self._start(self._residency.admit(count))
+        if transfers := self._residency.admit(count):
+            self._start(transfers)
         leases = []
-        for access, resident in self._residency.current(count):
-            slot = resident.slot
-            self._wait(self._slot_io[slot], access.chunk)
-            self._slot_io[slot] = None
-            if access.mode is not Mode.CREATE:
-                if not resident.fresh:
-                    self._traffic.hit[access.chunk.plane] += access.nbytes
-                elif self._from_disk[slot]:  # a chunk that starts out as zeros is neither
-                    self._traffic.miss[access.chunk.plane] += access.nbytes
-            leases.append(Lease(access, self._arena.tensors[slot, : access.nbytes], self._fences[slot]))
+        for access, slot in self._residency.current(count):
+            if (running := self._slot_io[slot]) and running.locked():
+                self._wait(running, _label("", *access.chunk[:2]))
+            if (data := self._views[slot]) is None:
+                data = self._views[slot] = self._arena.tensors[slot]
+            if access.nbytes < self._slot_bytes:
+                data = data[: access.nbytes]
+            leases.append(Lease(access, data, self._fences[slot]))
+        self.raise_failure()
         return leases
 
     def release(self, count: int, fence: Fence | None) -> None:
         """Give back what `acquire` returned. The device may go on using it until `fence`."""
-        for _, resident in self._residency.current(count):
-            self._fences[resident.slot] = fence
+        for _, slot in self._residency.current(count):
+            self._fences[slot] = fence
         self._residency.release(count)
-        self._start(self._residency.admit(0))
+        if transfers := self._residency.admit(0):
+            self._start(transfers)
 
     def flush(self) -> None:
         """Write every dirty chunk of the state, and wait until no transfer is under way."""
-        for resident in self._residency.clean():
-            self._submit(resident.slot, resident, None)
-        for future in self._slot_io:
-            self._wait(future, None)
+        self._start(self._residency.clean())
+        for running in self._slot_io:
+            if running and running.locked():
+                self._wait(running, "flush")
+        self.raise_failure()
 
     def take_counters(self) -> tuple[Traffic, list[Interval]]:
         """What happened since the last call. Bytes count when their transfer is queued."""
-        traffic, self._traffic = self._traffic, Traffic()
         intervals = self._intervals[:]
         del self._intervals[: len(intervals)]  # workers may be appending
-        return traffic, intervals
+        return self._residency.take_traffic(), intervals
 
     def raise_failure(self) -> None:
         """Raise what went wrong in a worker, if anything did."""
@@ -107,57 +118,63 @@ class ChunkCache:
             raise self._failure
 
     def close(self) -> None:
-        self._pool.shutdown()
+        for _ in self._workers:
+            self._jobs.put(None)
+        for worker in self._workers:
+            worker.join()
+        self._views.clear()
 
-    def _start(self, transfers: list[Transfer]) -> None:
-        for slot, evicted, admitted in transfers:
-            fetched = None if admitted.mode is Mode.CREATE else admitted
-            if evicted or fetched:
-                self._submit(slot, evicted, fetched)
+    def _start(self, transfers: Iterable[Transfer]) -> None:
+        slot_io, chunk_io = self._slot_io, self._chunk_io
+        for transfer in transfers:
+            slot, written, fetched = transfer
+            running = threading.Lock()
+            running.acquire()
+            earlier = (
+                slot_io[slot],
+                chunk_io.get(written.chunk) if written else None,
+                chunk_io.get(fetched.chunk) if fetched else None,
+            )
+            self._jobs.put((transfer, running, earlier, self._fences[slot]))
+            slot_io[slot] = running
+            if written:
+                chunk_io[written.chunk] = running
+            if fetched:
+                chunk_io[fetched.chunk] = running
+        if len(chunk_io) >= self._prune_at:
+            self._chunk_io = {chunk: each for chunk, each in chunk_io.items() if each.locked()}
+            self._prune_at = 2 * len(self._chunk_io) + 1024
 
-    def _submit(self, slot: int, written: Resident | None, fetched: Access | None) -> None:
-        chunks = [each.chunk for each in (written, fetched) if each]
-        earlier = [each for each in (self._slot_io[slot], *map(self._chunk_io.get, chunks)) if each]
-        future = self._pool.submit(self._transfer, slot, earlier, self._fences[slot], written, fetched)
-        self._slot_io[slot] = future
-        if fetched:
-            self._from_disk[slot] = fetched.chunk in self._chunk_io or not self._disk.is_zero(fetched.chunk)
-            if self._from_disk[slot]:
-                self._traffic.read[fetched.chunk.plane] += fetched.nbytes
-                self._chunk_io[fetched.chunk] = future
-        if written:
-            self._traffic.written[written.chunk.plane] += written.nbytes
-            self._chunk_io[written.chunk] = future
-        if len(self._chunk_io) >= self._prune_at:
-            self._chunk_io = {chunk: each for chunk, each in self._chunk_io.items() if not each.done()}
-            self._prune_at = 2 * len(self._chunk_io) + 64
+    def _work(self) -> None:
+        track, disk, intervals = threading.current_thread().name, self._disk, self._intervals
+        while job := self._jobs.get():
+            (slot, written, fetched), running, earlier, fence = job
+            try:
+                for each in earlier:
+                    if each and each.locked():
+                        with each:
+                            pass
+                if fence:
+                    fence.synchronize()
+                for verb, move, access in (("write ", disk.write, written), ("read ", disk.read, fetched)):
+                    if access and self._failure is None:  # after one failure, nothing more is written
+                        chunk, _, nbytes = access
+                        start = time.perf_counter()
+                        move(chunk, self._arena.arrays[slot, :nbytes])
+                        if len(intervals) < _MOST_TRANSFER_INTERVALS:
+                            label = _label(verb, chunk.unit, chunk.plane)
+                            intervals.append(Interval(track, label, start, time.perf_counter()))
+            except BaseException as error:
+                self._failure = self._failure or error
+            finally:
+                running.release()
 
-    def _transfer(
-        self,
-        slot: int,
-        earlier: list[Future[None]],
-        fence: Fence | None,
-        written: Resident | None,
-        fetched: Access | None,
-    ) -> None:
-        try:
-            for future in earlier:
-                future.result()
-            if fence:
-                fence.synchronize()
-            for verb, move, what in (("write", self._disk.write, written), ("read", self._disk.read, fetched)):
-                if what and self._failure is None:  # after one failure, nothing more is written
-                    start = time.perf_counter()
-                    move(what.chunk, self._arena.arrays[slot, : what.nbytes])
-                    track, label = threading.current_thread().name, f"{verb} {what.chunk.unit} {what.chunk.plane}"
-                    self._intervals.append(Interval(track, label, start, time.perf_counter()))
-        except BaseException as error:
-            self._failure = self._failure or error
-
-    def _wait(self, future: Future[None] | None, chunk: Chunk | None) -> None:
-        if future and not future.done():
-            start = time.perf_counter()
-            future.result()
-            label = f"{chunk.unit} {chunk.plane}" if chunk else "flush"
+    def _wait(self, running: LockType, label: str) -> None:
+        start = time.perf_counter()
+        with running:
             self._intervals.append(Interval(DISK_WAIT, label, start, time.perf_counter()))
-        self.raise_failure()
+
+
+@cache
+def _label(verb: str, unit: str, plane: str) -> str:
+    return f"{verb}{unit} {plane}"

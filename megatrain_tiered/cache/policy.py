@@ -1,68 +1,60 @@
-"""Which chunk leaves a full cache. A policy knows only the chunks that may leave: those not in use or about to be."""
+"""Which chunk leaves a full cache.
 
-import heapq
-from collections import OrderedDict
+A policy is offered each slot as it falls out of use, with the place in the schedule where its chunk is next used. The
+offer lapses by itself once the prefetch cursor has passed that place, so a hit costs the policy nothing. Offers are
+single integers, `next_use * slots + slot`, since a step of a large model makes half a million of them.
+"""
+
+from collections import deque
 from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import Protocol
-
-from megatrain_tiered.chunks import Chunk
 
 
 class Policy(Protocol):
-    def add(self, chunk: Chunk, next_use: int, dirty: bool) -> None:
-        """The chunk may leave. Chunks come in the order of their last use; `next_use` is a place in the schedule."""
+    def add(self, slot: int, next_use: int, dirty: bool) -> None:
+        """The slot's chunk may leave until the cursor reaches `next_use`. Slots come in the order of their last use."""
 
-    def remove(self, chunk: Chunk) -> None:
-        """The chunk may no longer leave."""
-
-    def evict(self, now: int) -> Chunk | None:
-        """Remove and return the chunk that should leave, if any may."""
+    def evict(self, now: int) -> int | None:
+        """Take up the offer of the slot whose chunk should leave, if any still stands at the place `now`."""
 
 
 class Lru:
     """The chunk used longest ago. In a cyclic scan, that is about to be the one needed next."""
 
-    def __init__(self) -> None:
-        self._chunks: OrderedDict[Chunk, None] = OrderedDict()
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._offers: deque[int] = deque()
 
-    def add(self, chunk: Chunk, next_use: int, dirty: bool) -> None:
-        self._chunks[chunk] = None
+    def add(self, slot: int, next_use: int, dirty: bool) -> None:
+        self._offers.append(next_use * self._slots + slot)
 
-    def remove(self, chunk: Chunk) -> None:
-        del self._chunks[chunk]
-
-    def evict(self, now: int) -> Chunk | None:
-        return self._chunks.popitem(last=False)[0] if self._chunks else None
+    def evict(self, now: int) -> int | None:
+        while self._offers:
+            next_use, slot = divmod(self._offers.popleft(), self._slots)
+            if next_use >= now:
+                return slot
+        return None
 
 
 class Lookahead:
     """The chunk that frees its slot for longest per byte of traffic. A dirty one costs a write as well as a read."""
 
-    DIRTY_COST = 2.0
+    DIRTY_COST = 2
 
-    def __init__(self) -> None:
-        self._heaps: tuple[list[tuple[int, Chunk]], ...] = ([], [])  # clean, dirty; entries go stale in place
-        self._entries: dict[Chunk, tuple[int, Chunk]] = {}
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._heaps: tuple[list[int], list[int]] = ([0], [0])  # clean and dirty, negated; lapsed offers sink
 
-    def add(self, chunk: Chunk, next_use: int, dirty: bool) -> None:
-        self._entries[chunk] = entry = (-next_use, chunk)
-        heapq.heappush(self._heaps[dirty], entry)
+    def add(self, slot: int, next_use: int, dirty: bool) -> None:
+        heappush(self._heaps[dirty], -next_use * self._slots - slot)
 
-    def remove(self, chunk: Chunk) -> None:
-        del self._entries[chunk]
-
-    def evict(self, now: int) -> Chunk | None:
-        best, best_worth = None, float("-inf")
-        for heap, cost in zip(self._heaps, (1.0, self.DIRTY_COST), strict=True):
-            while heap and self._entries.get(heap[0][1]) is not heap[0]:
-                heapq.heappop(heap)
-            if heap and (worth := (-heap[0][0] - now) / cost) > best_worth:
-                best, best_worth = heap, worth
-        if best is None:
+    def evict(self, now: int) -> int | None:
+        (clean, dirty), slots = self._heaps, self._slots
+        clean_distance, dirty_distance = -clean[0] // slots - now, -dirty[0] // slots - now
+        if clean_distance <= 0 and dirty_distance <= 0:
             return None
-        _, chunk = heapq.heappop(best)
-        del self._entries[chunk]
-        return chunk
+        return -heappop(clean if self.DIRTY_COST * clean_distance >= dirty_distance else dirty) % slots
 
 
-POLICIES: dict[str, Callable[[], Policy]] = {"lookahead": Lookahead, "lru": Lru}
+POLICIES: dict[str, Callable[[int], Policy]] = {"lookahead": Lookahead, "lru": Lru}

@@ -33,20 +33,10 @@ def slots_to_hold(operations: Sequence[Operation]) -> int:
 
 
 def _run(residency: Residency, operations: Sequence[Operation], forecast: Sequence[Access]) -> Traffic:
-    traffic = Traffic()
     residency.plan(accesses_of(operations), forecast)
     for operation in operations:
-        count = len(operation.accesses)
-        if not count:
-            continue
-        transfers = residency.admit(count)
-        for access, resident in residency.current(count):
-            if access.mode is not Mode.CREATE:
-                (traffic.miss if resident.fresh else traffic.hit)[access.chunk.plane] += access.nbytes
-        residency.release(count)
-        for _, evicted, admitted in transfers + residency.admit(0):
-            if evicted:
-                traffic.written[evicted.chunk.plane] += evicted.nbytes
-            if admitted.mode is not Mode.CREATE:
-                traffic.read[admitted.chunk.plane] += admitted.nbytes
-    return traffic
+        if count := len(operation.accesses):
+            residency.admit(count)
+            residency.release(count)
+            residency.admit(0)
+    return residency.take_traffic()
