@@ -4,6 +4,8 @@
 class MegatrainError(Exception):
     """The work was refused or failed. The command line prints the message without a traceback."""
 
+    repeated = False  # another rank of this launcher reports the same failure
+
 
 class OptionError(MegatrainError):
     """An option has a value that cannot work."""
@@ -19,6 +21,10 @@ class DataError(MegatrainError):
 
 class ModelError(MegatrainError):
     """The model is missing, incomplete or unsupported."""
+
+
+class RankError(MegatrainError):
+    """Another rank of the run has failed, or is lost."""
 
 
 class StoreError(MegatrainError):

@@ -3,12 +3,29 @@
 Every rank must call the same methods in the same order.
 """
 
+import os
+import sys
 from typing import TYPE_CHECKING, TypeVar
+
+from megatrain_tiered.errors import OptionError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Value = TypeVar("Value")
+
+
+def launched() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, from the caller's process group or a launcher's environment."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not size or (size == "1" and not os.environ.get("MASTER_PORT")):
+        return None
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise OptionError(f"RANK is {rank!r} and WORLD_SIZE {size!r}. Leave them to torchrun, or unset them.")
+    return int(rank), int(size)
 
 
 class Ranks:
@@ -27,6 +44,13 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         return flag
+
+    def wait(self) -> None:
+        """Until every rank has come this far."""
+        self.any(False)
+
+    def fail(self, error: BaseException) -> None:
+        """Make the other ranks raise. This rank alone calls it, it does not block, and no collective may follow."""
 
     # Between the devices: in place, on contiguous tensors, in the order of the current stream.
 

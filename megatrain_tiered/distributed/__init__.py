@@ -1,0 +1,1 @@
+"""Several ranks, on torch.distributed. Imported only under a launcher."""

@@ -1,0 +1,66 @@
+"""A run's ranks, from their meeting to their parting."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from megatrain_tiered.distributed.group import JOIN_TIMEOUT, Group
+from megatrain_tiered.errors import MegatrainError, OptionError, RankError
+from megatrain_tiered.planning.hardware import choose_device
+
+
+@contextmanager
+def joined(device_name: str) -> Iterator[Group]:
+    """An error on any rank is raised on all. The rank's GPU becomes the current device."""
+    try:
+        if not dist.is_initialized():
+            _meet()
+        group = Group()
+    except (ValueError, RuntimeError) as error:
+        raise MegatrainError(
+            f"The ranks could not meet: {str(error).splitlines()[0]} Start each with torchrun. If the machines have "
+            "several networks, name the right one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        ) from None
+    failed: MegatrainError | None = None
+    try:
+        group.connect_hosts()
+        group.connect_devices(_claim_device(group, device_name))
+        yield group
+    except BaseException as error:
+        group.fail(error)
+        if not isinstance(error, MegatrainError):
+            raise
+        failed = error
+    finally:
+        group.close()
+    if group.heartbeat.failure.done():
+        failed = failed or RankError(group.heartbeat.failure.result())
+        first_of_launcher = os.environ.get("LOCAL_RANK", str(group.local_rank)) == "0"
+        failed.repeated = not (first_of_launcher or group.heartbeat.lost)
+        raise failed
+
+
+def _meet() -> None:
+    """The group stays for later runs of this process: a second one would find the first one's keys in the store."""
+    dist.init_process_group("gloo", timeout=JOIN_TIMEOUT)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _claim_device(group: Group, name: str) -> torch.device:
+    if name != "cpu" and torch.cuda.is_available() and (index := os.environ.get("LOCAL_RANK", "")).isdecimal():
+        torch.cuda.set_device(int(index) % torch.cuda.device_count())  # a scheduler may show each rank only its own
+    device = choose_device(name)
+    gpus = group.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+    if any(gpus) and None in gpus:
+        raise OptionError(f"{group.names[gpus.index(None)]} has no GPU, but others do. Leave it out, or use --device cpu.")
+    for rank, gpu in enumerate(gpus):
+        if gpu and gpus.index(gpu) < rank:
+            raise OptionError(
+                f"{group.names[rank]} would share a GPU with rank {gpus.index(gpu)}. "
+                "Lower torchrun's --nproc-per-node to the number of GPUs."
+            )
+    return device
