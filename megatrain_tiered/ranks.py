@@ -68,3 +68,6 @@ class Ranks:
 
     def all_reduce(self, tensor: "Tensor") -> None:
         """On every rank, it becomes its sum over all ranks."""
+
+
+ALONE = Ranks()

@@ -56,7 +56,9 @@ def _claim_device(group: Group, name: str) -> torch.device:
     device = choose_device(name)
     gpus = group.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
     if any(gpus) and None in gpus:
-        raise OptionError(f"{group.names[gpus.index(None)]} has no GPU, but others do. Leave it out, or use --device cpu.")
+        raise OptionError(
+            f"{group.names[gpus.index(None)]} has no GPU, but others do. Leave it out, or use --device cpu."
+        )
     for rank, gpu in enumerate(gpus):
         if gpu and gpus.index(gpu) < rank:
             raise OptionError(

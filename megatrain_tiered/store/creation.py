@@ -29,6 +29,7 @@ def creating(path: Path, layout: Layout, model: dict[str, Any], run: dict[str, A
         folder = scratch / MODEL
         folder.mkdir()
         staging = Staging(scratch / CHECKPOINTS / folder_name(0), layout, MASTER_PLANES)
+        staging.create()
         yield folder, staging
         staging.seal(0, run)
         found = sorted(file for file in folder.rglob("*") if file.is_file())

@@ -23,9 +23,11 @@ class Staging:
     def __init__(self, path: Path, layout: Layout, planes: Sequence[str]) -> None:
         self.path, self._layout, self._planes = path, layout, planes
         self._checksums: dict[Chunk, str] = {}
-        for unit in layout.units:
-            for plane in planes:
-                chunk_path(path, Chunk(unit.name, plane, 0)).parent.mkdir(parents=True)
+
+    def create(self) -> None:
+        for unit in self._layout.units:
+            for plane in self._planes:
+                chunk_path(self.path, Chunk(unit.name, plane, 0)).parent.mkdir(parents=True)
 
     def write(self, chunk: Chunk, buffer: np.ndarray, backend: Backend) -> None:
         if buffer.view(np.uint64).any():
@@ -51,6 +53,18 @@ class Staging:
             shutil.copyfile(source, target)
         files.sync(target)
         self._checksums[chunk] = checksum
+
+    def hand_over(self, chunks: list[Chunk]) -> list[list[Any]]:
+        """Make the names of these moved chunks durable too, and list them for the rank that seals."""
+        for folder in {chunk_path(self.path, chunk).parent for chunk in chunks}:
+            files.sync(folder)
+        return [[*chunk, self._checksums.get(chunk)] for chunk in chunks]
+
+    def take_over(self, share: list[list[Any]]) -> list[Chunk]:
+        """Count in what another rank has handed over."""
+        checksums = {Chunk(*name): checksum for *name, checksum in share}
+        self._checksums |= {chunk: checksum for chunk, checksum in checksums.items() if checksum}
+        return list(checksums)
 
     def seal(self, step: int, run: dict[str, Any]) -> None:
         """Write Zarr's metadata and the manifest. The caller syncs the folder before giving it its name."""

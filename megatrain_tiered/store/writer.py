@@ -1,48 +1,34 @@
-"""The one process that changes a store: copy on write into the work folders, commit, and retirement."""
+"""What changes a store: copy on write into the work folders, commit, and retirement."""
 
+import errno
 import os
 import shutil
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megatrain_tiered.chunks import ITEM_BYTES, SPILLS, Chunk
-from megatrain_tiered.errors import StoreError
+from megatrain_tiered.ranks import ALONE, Ranks
 from megatrain_tiered.store import files
 from megatrain_tiered.store.backends import IO_THREADS, choose_backend
-from megatrain_tiered.store.checkpoint import MANIFEST, read_checked
+from megatrain_tiered.store.checkpoint import MANIFEST, chunk_path, read_checked
 from megatrain_tiered.store.staging import Staging
 from megatrain_tiered.store.store import CHECKPOINTS, Store
 from megatrain_tiered.store.threads import in_threads
 
-_LOCK, _WORK, _STAGING, _RETIRED = "lock", "work", ".staging", ".retired"
+_WORK, _STAGING, _RETIRED = "work", ".staging", ".retired"
 
 
-@contextmanager
-def locked(store: Store) -> Iterator[None]:
-    """Be the store's only writer."""
-    with files.explained("write", store.path):
-        descriptor = os.open(store.path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    try:
-        if not files.try_lock(descriptor):
-            holder = os.pread(descriptor, 256, 0).decode(errors="replace").strip() or "another process"
-            raise StoreError(
-                f"{store.path} is being written by {holder}. Wait for it, or start another run with --output-dir."
-            )
-        with files.explained("write", store.path / _LOCK):
-            os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
-        yield
-    finally:
-        os.close(descriptor)
+def retire(store: Store, step: int, salvage: Callable[[Path], None] | None = None) -> bool:
+    """Remove a checkpoint, unless a reader has it open. It stops being one in a single rename.
 
-
-def retire(store: Store, step: int) -> bool:
-    """Remove a checkpoint, unless a reader has it open. It stops being one in a single rename."""
+    `salvage` may take files from it, once no crash can make it a checkpoint again.
+    """
     path = store.checkpoint_path(step)
     retired = path.with_name(_RETIRED)
     files.remove(retired)
@@ -53,32 +39,38 @@ def retire(store: Store, step: int) -> bool:
                 return False
         path.rename(retired)
     files.sync(path.parent)
+    if salvage:
+        salvage(retired)
     files.remove(retired)
     return True
 
 
 class Writer:
-    """The newest version of every chunk: in a work folder if it was written since the checkpoint, else in that.
+    """The newest version of a rank's chunks: in a work folder if written since the checkpoint, else in that.
 
-    The caller holds `locked(store)`. Threads may read and write different chunks at once.
+    The caller holds `locked(store, ranks)`. Every rank makes a Writer, and calls `commit`, at the same time. Threads
+    may read and write different chunks at once.
+
+    No folder that several machines write to has a name that was used before. NFS lets a machine remember a name after
+    another has renamed it, and its writes would then land in a checkpoint.
     """
 
-    def __init__(self, store: Store, *, io: str, work_dirs: Sequence[str] = ()) -> None:
-        self.store = store
+    def __init__(self, store: Store, *, io: str, work_dirs: Sequence[str] = (), ranks: Ranks = ALONE) -> None:
+        self.store, self._ranks = store, ranks
         # The name is that of this very folder, so that a copy of the store can use the same drives.
         identity = files.checksum(os.fsencode(f"{socket.gethostname()}:{store.path.resolve()}"))
         elsewhere = [Path(folder, f"megatrain-tiered-{identity}") for folder in work_dirs]
-        self.work_folders = elsewhere or [store.path / _WORK]
         self._written: dict[Chunk, str] = {}
-        with files.explained("write", store.path):
-            for leftover in (f"{CHECKPOINTS}/{_STAGING}", f"{CHECKPOINTS}/{_RETIRED}", _WORK):
-                files.remove(store.path / leftover)
-            for folder in self.work_folders:
-                files.remove(folder)
-                folder.mkdir(parents=True)
+        self._clear(elsewhere)
+        own = f"rank-{ranks.rank}-{uuid.uuid4().hex}" if ranks.size > 1 else ""
+        self.work_folders = [folder / own for folder in elsewhere or [store.path / _WORK]]
+        in_store = store.path / _WORK / own if own else store.path  # where no other rank tries the backend
+        self._own_folders = [*self.work_folders, *([in_store] if own else [])]
         try:
             with files.explained("write", store.path):
-                self.backend = choose_backend(io, [store.path, *elsewhere])
+                for folder in self._own_folders:
+                    folder.mkdir(parents=True, exist_ok=True)
+                self.backend = choose_backend(io, [in_store, *(folder / own for folder in elsewhere)])
             self.checkpoint = store.checkpoint()
         except BaseException:
             self._remove_work()
@@ -107,28 +99,63 @@ class Writer:
 
     def commit(self, step: int, run: dict[str, Any], *, keep: int) -> None:
         """Make what was written the checkpoint of `step`, then retire all but step 0 and the newest `keep`."""
-        layout, target = self.store.layout, self.store.checkpoint_path(step)
+        ranks, target = self._ranks, self.store.checkpoint_path(step)
+        changed = [chunk for chunk in self._written if chunk.plane not in SPILLS]
         with files.explained("write", target):
-            staging = Staging(target.with_name(_STAGING), layout, tuple(ITEM_BYTES))
-
-            def gather(chunk: Chunk) -> None:
-                if chunk in self._written:
-                    staging.move(chunk, self._work_path(chunk), self._written[chunk])
-                else:
-                    staging.link(chunk, self.checkpoint)
-
-            for _ in in_threads(gather, layout.chunks(ITEM_BYTES), IO_THREADS):
-                pass
-            staging.seal(step, run)
-            files.sync_tree(staging.path)
-            staging.path.rename(target)
-            files.sync(target.parent)
+            staging = self._new_staging()
+            _on_each(lambda chunk: staging.move(chunk, self._work_path(chunk), self._written[chunk]), changed)
+            shares = ranks.gather([] if ranks.leads else staging.hand_over(changed))
+            if ranks.leads:
+                done = {*changed, *(chunk for share in shares for chunk in staging.take_over(share))}
+                rest = [chunk for chunk in self.store.layout.chunks(ITEM_BYTES) if chunk not in done]
+                _on_each(lambda chunk: staging.link(chunk, self.checkpoint), rest)
+                staging.seal(step, run)
+                files.sync_tree(staging.path)
+                staging.path.rename(target)
+                files.sync(target.parent)
+            ranks.wait()
 
             self.checkpoint.close()
             self.checkpoint = self.store.checkpoint(step)
             self._written = {chunk: value for chunk, value in self._written.items() if chunk.plane in SPILLS}
-            for old in [each for each in self.store.steps() if each > 0][:-keep]:
-                retire(self.store, old)
+            ranks.wait()  # until no rank holds the old checkpoint
+            for old in [each for each in self.store.steps() if each > 0][:-keep] if ranks.leads else ():
+                retire(self.store, old, lambda retired: self._reuse(retired, changed))
+
+    def _clear(self, elsewhere: list[Path]) -> None:
+        """What earlier writers left. The ranks of a machine take turns, since they may have the same folders."""
+        store, ranks = self.store.path, self._ranks
+        in_store = [*(store / CHECKPOINTS).glob(f"{_STAGING}*"), store / CHECKPOINTS / _RETIRED, store / _WORK]
+        for turn in range(max(ranks.gather(ranks.local_size))):
+            with files.explained("write", store):
+                for leftover in [*(in_store if ranks.leads else ()), *elsewhere] if turn == ranks.local_rank else ():
+                    files.remove(leftover)
+            ranks.wait()
+
+    def _new_staging(self) -> Staging:
+        name = f"{_STAGING}-{uuid.uuid4().hex}"
+        folder, shape = self.store.path / CHECKPOINTS, (self.store.layout, tuple(ITEM_BYTES))
+        if self._ranks.leads:
+            Staging(folder / name, *shape).create()
+        return Staging(folder / self._ranks.gather(name)[0], *shape)
+
+    def _reuse(self, retired: Path, chunks: list[Chunk]) -> None:
+        """Turn a retired checkpoint's files into work files, since overwriting is faster than allocating.
+
+        The next commit needs a file for each of `chunks` anyway, so the most that the run takes stays the same.
+        """
+        root = retired.parent.resolve() / retired.name
+
+        def reuse(chunk: Chunk) -> None:
+            source, target = chunk_path(root, chunk), self._work_path(chunk)
+            if not target.exists() and _is_ours_alone(source):
+                try:
+                    source.rename(target)
+                except OSError as error:
+                    if error.errno != errno.EXDEV:
+                        raise
+
+        _on_each(reuse, chunks if self._ranks.size == 1 else [])
 
     def _work_path(self, chunk: Chunk) -> Path:
         name = f"{chunk.unit}.{chunk.plane}"
@@ -136,5 +163,21 @@ class Writer:
         return self.work_folders[(first_folder + chunk.number) % len(self.work_folders)] / f"{name}.{chunk.number}"
 
     def _remove_work(self) -> None:
-        for folder in self.work_folders:
+        for folder in self._own_folders:
             shutil.rmtree(folder, ignore_errors=True)
+            if self._ranks.size > 1:
+                with suppress(OSError):  # it is left to the last rank
+                    folder.parent.rmdir()
+
+
+def _on_each(work: Callable[[Chunk], None], chunks: list[Chunk]) -> None:
+    for _ in in_threads(work, chunks, IO_THREADS):
+        pass
+
+
+def _is_ours_alone(path: Path) -> bool:
+    """Whether overwriting the file changes nothing else: no checkpoint or store that shares it, no link's target."""
+    if path.resolve() != path or not path.is_file() or not os.access(path, os.W_OK):
+        return False
+    with path.open("rb") as file:  # opening it makes NFS ask for the current count
+        return os.fstat(file.fileno()).st_nlink == 1

@@ -6,9 +6,10 @@ from megatrain_tiered.errors import CorruptionError, StoreError
 from megatrain_tiered.progress import Progress, no_progress
 from megatrain_tiered.report.metrics import STATUS, TIMELINE, cut_metrics
 from megatrain_tiered.store import files
+from megatrain_tiered.store.locks import locked
 from megatrain_tiered.store.store import Store
 from megatrain_tiered.store.verification import checkpoint_problems
-from megatrain_tiered.store.writer import locked, retire
+from megatrain_tiered.store.writer import retire
 
 
 def rollback(store: str | os.PathLike[str], step: int, *, progress: Progress = no_progress) -> list[int]:

@@ -25,9 +25,10 @@ from megatrain_tiered.quantities import ceil_div
 from megatrain_tiered.report import metrics as reports
 from megatrain_tiered.report.trackers import open_trackers
 from megatrain_tiered.store import creation, files
+from megatrain_tiered.store.locks import locked
 from megatrain_tiered.store.store import DESCRIPTION, Store
 from megatrain_tiered.store.verification import advising
-from megatrain_tiered.store.writer import Writer, locked
+from megatrain_tiered.store.writer import Writer
 from megatrain_tiered.trainer import record as records
 from megatrain_tiered.trainer.assembly import assemble
 from megatrain_tiered.trainer.inputs import checked_attention, model_text, note_length_dependence, stored_config
