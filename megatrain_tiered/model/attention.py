@@ -4,6 +4,7 @@ transformers builds no mask for an implementation that registers none, and passe
 a sliding window, a softcap on the scores, attention sinks. Padding is on the right, where causality hides it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -39,12 +40,16 @@ class Documents:
 
 
 @dataclass(frozen=True)
-class _Scoring:
+class Scoring:
     scale: float
     dropout: float
     window: int | None
     softcap: float | None
     sinks: torch.Tensor | None
+
+
+SliceAttention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Scoring, Documents | None], torch.Tensor]
+"""Takes over from `attend` when the query, key and value are those of one slice of a longer sequence."""
 
 
 def register() -> None:
@@ -64,15 +69,20 @@ def attend(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     documents: Documents | None = None,
+    slice_attention: SliceAttention | None = None,
     **ignored: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, length, width) and returns (batch, length, heads, width), as transformers expects."""
     if attention_mask is not None or not getattr(module, "is_causal", True):
         raise ModelError(f"{type(module).__name__} is not causal attention, or has a mask of its own.")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if slice_attention:
+        scoring = Scoring(scale, dropout, sliding_window, softcap, s_aux)
+        return slice_attention(query, key, value, scoring, documents), None
     longest = max(documents.lengths) if documents else query.shape[2]
     window = sliding_window if sliding_window and sliding_window < longest else None
-    scoring = _Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, window, softcap, s_aux)
-    if (documents or window) and not dropout and not softcap and s_aux is None and _has_flash(query, value):
+    scoring = Scoring(scale, dropout, window, softcap, s_aux)
+    if (documents or window) and not dropout and not softcap and s_aux is None and has_flash(query, value):
         return _varlen(query, key, value, scoring, documents), None
     if documents:
         parts = zip(*(each.split(list(documents.lengths), dim=2) for each in (query, key, value)), strict=True)
@@ -80,37 +90,37 @@ def attend(
     return _causal(query, key, value, scoring).transpose(1, 2).contiguous(), None
 
 
-def _has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
+def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
     width = query.shape[-1]
     fits = width == value.shape[-1] and width % 8 == 0 and width <= 256
     return fits and query.is_cuda and query.dtype == torch.bfloat16
 
 
-def _repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+def repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
     batch, shared, length, width = tensor.shape
     return tensor[:, :, None].expand(batch, shared, heads // shared, length, width).flatten(1, 2)
 
 
 def _varlen(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: _Scoring, documents: Documents | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, documents: Documents | None
 ) -> torch.Tensor:
     batch, heads, length, _ = query.shape
     if documents:
         offsets, longest = documents.offsets, max(documents.lengths)
     else:
         offsets, longest = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length, length
-    q, k, v = (_repeat_heads(each, heads).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    q, k, v = (repeat_heads(each, heads).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     reach = scoring.window - 1 if scoring.window else -1
     output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scoring.scale, window_size=(reach, 0))
     assert isinstance(output, torch.Tensor)
     return output.unflatten(0, (batch, length))
 
 
-def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: _Scoring) -> torch.Tensor:
+def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
     batch, heads, length, _ = query.shape
     fused = not (scoring.window or scoring.softcap) and scoring.sinks is None
-    if not (fused and _has_flash(query, value)):  # only the flash kernel takes grouped heads
-        key, value = _repeat_heads(key, heads), _repeat_heads(value, heads)
+    if not (fused and has_flash(query, value)):  # only the flash kernel takes grouped heads
+        key, value = repeat_heads(key, heads), repeat_heads(value, heads)
     if fused:
         with sdpa_kernel(_KERNELS):
             return scaled_dot_product_attention(
@@ -131,7 +141,7 @@ def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring
     return torch.cat(blocks, dim=2)
 
 
-def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: _Scoring) -> torch.Tensor:
+def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
     """The queries are at the last positions of the keys."""
     queries, keys = query.shape[2], key.shape[2]
     scores = (query @ key.mT).float() * scoring.scale

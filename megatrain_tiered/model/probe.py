@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
+from torch.overrides import TorchFunctionMode
 
 from megatrain_tiered.errors import MegatrainError, ModelError
 from megatrain_tiered.model.attention import EAGER, STREAMED, Documents
 from megatrain_tiered.model.loss import RouterLoss
 from megatrain_tiered.model.skeleton import auto_class, build_skeleton, first_line, set_buffer
-from megatrain_tiered.model.stages import StagedModel, Weights
+from megatrain_tiered.model.slices import SlicedLayers
+from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
 from megatrain_tiered.model.units import group_parameters
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ RECURRENT = frozenset({"qwen3_5", "qwen3_5_text", "qwen3_next"})
 _TOLERANCE = 1e-4  # rounding in fp32 stays under 1e-5
 _MOST_PARAMETERS = 200_000_000
 _VOCABULARY, _LENGTHS = 128, (24, 17)
+_SLICE_TOKENS = 11  # a prime, which no other size in a model is likely to equal
 _SMALL = {  # by the name of a config's entry
     r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|^d_ff$": 32,
     r"^vocab_size": _VOCABULARY,
@@ -102,6 +105,50 @@ def _isolates(config: Any, attention: str, trust_remote_code: bool) -> bool:
     except ModelError:
         return False
     return _error(packed, alone) <= _TOLERANCE
+
+
+def can_slice(config: Any, attention: str, remote_code: bool) -> bool:
+    """Whether the layers give the same results in slices of tokens, so that they mix tokens only through `attend`."""
+    if attention != STREAMED:
+        return False
+    if config.model_type in TESTED and not remote_code:
+        return config.model_type not in RECURRENT
+    try:
+        with _trial(config, "does not run in slices"):
+            staged, weights = _staged_copy(*_reference(config, remote_code), attention, remote_code)
+            sliced = SlicedLayers(staged, slice_tokens=_SLICE_TOKENS)
+            with torch.no_grad():
+                hidden, calls = staged.embed(weights, torch.randint(1, _VOCABULARY, (2, max(_LENGTHS))))
+            return all(_same_in_slices(staged, sliced, weights, hidden, *each) for each in enumerate(calls))
+    except ModelError:
+        return False
+
+
+class _PositionsCounted(TorchFunctionMode):
+    """Notices a layer that numbers its tokens from 0. The effect may only begin far beyond the probe's length."""
+
+    noticed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.noticed |= func is torch.arange and len(result) == _SLICE_TOKENS
+        return result
+
+
+@torch.enable_grad()
+def _same_in_slices(
+    staged: StagedModel, sliced: SlicedLayers, weights: Weights, hidden: torch.Tensor, index: int, call: LayerCall
+) -> bool:
+    named = [(name, weights[name]) for name in staged.layer_names(index)]
+    leaf, gradient, output = hidden.clone().requires_grad_(), torch.randn_like(hidden), torch.empty_like(hidden)
+    whole = staged.layer(index, weights, leaf, call)
+    to_input, *to_weights = torch.autograd.grad(whole, [leaf, *dict(named).values()], gradient, allow_unused=True)
+    with _PositionsCounted() as positions:
+        sliced.forward(index, weights, hidden, call, output, None, seed=lambda number: None)
+    sliced.backward(index, weights, hidden, call, gradient, None, seed=lambda number: None)
+    found = _flat([weight.grad for _, weight in named], named)
+    pairs = (output, whole), (gradient, to_input), (found, _flat(list(to_weights), named))
+    return not positions.noticed and all(_error(*pair) <= _TOLERANCE for pair in pairs)
 
 
 def shrink(config: Any) -> Any:
