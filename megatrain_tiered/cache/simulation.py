@@ -1,11 +1,15 @@
 """The traffic of a steady step, from the real schedule and policy, with no data and no disk."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import ceil
 
-from megatrain_tiered.cache.residency import Residency
-from megatrain_tiered.chunks import GRADIENT, Access, Mode
+from megatrain_tiered.cache.residency import Residency, prefetch_depth
+from megatrain_tiered.chunks import GRADIENT, Access, Chunk, Mode
 from megatrain_tiered.counters import Traffic
-from megatrain_tiered.schedule import Operation, Scheduler, accesses_of
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Operation, Scheduler, accesses_of
+
+_SAMPLED_ACCESSES = 20_000
 
 
 def steady_traffic(
@@ -23,17 +27,81 @@ def steady_traffic(
 
 def slots_to_hold(operations: Sequence[Operation]) -> int:
     """The slots in which a steady step of these operations needs no disk, before any are set aside for prefetching."""
-    accesses = accesses_of(operations)
-    lasting = {access.chunk for access in accesses if access.mode in (Mode.READ, Mode.UPDATE)}
-    live = most = len({access.chunk for access in accesses if access.chunk.plane == GRADIENT})
-    for access in accesses:
-        live += (access.mode is Mode.CREATE) - (access.mode is Mode.CONSUME)
-        most = max(most, live)
-    return len(lasting) + most
+    lasting, gradients, live, most = set(), set(), 0, 0
+    create, consume = Mode.CREATE, Mode.CONSUME
+    for chunk, mode, _ in accesses_of(operations):
+        if mode is create:
+            live += 1
+            most = max(most, live)
+        elif mode is consume:
+            live -= 1
+        else:
+            lasting.add(chunk)
+        if chunk.plane == GRADIENT:
+            gradients.add(chunk)
+    return len(lasting) + len(gradients) + most
+
+
+class Sample:
+    """A steady step with only so many of its chunks that it is quick to simulate, in a cache that is as much smaller.
+
+    Chunks are picked evenly along the schedule, with all their accesses, and each operation on them stands for `weight`
+    of its kind. Operations that touch no chunk in the cache all stay. A small step is taken whole.
+    """
+
+    def __init__(self, scheduler: Scheduler, activation_bytes: Sequence[int], most: int = _SAMPLED_ACCESSES) -> None:
+        operations = scheduler.step(activation_bytes, update=True)
+        self.weight = max(1.0, sum(len(operation.accesses) for operation in operations) / most)
+        self.operations = operations if self.weight == 1 else _thinned(operations, self.weight)
+        self._share = 1.0 if self.weight == 1 else slots_to_hold(self.operations) / slots_to_hold(operations)
+        self._first = scheduler.step(activation_bytes, update=False) if self.weight == 1 else self.operations
+        self._accesses = accesses_of(self.operations)
+
+    def warmed(self, slots: int, policy: str) -> Residency:
+        """The counterpart of a cache of `slots`, after two steps, and planned for the third."""
+        working = max(prefetch_depth(slots), min(slots, SMALLEST_CACHE_SLOTS))
+        slots = working + ceil((slots - working) * self._share)
+        if self.weight > 1 and slots >= working + slots_to_hold(self.operations):
+            slots = len(self._accesses)  # the cursor sees further in a sample, and would want a few slots more
+        residency = Residency(slots, policy)
+        for operations in (self._first, self.operations):
+            _run(residency, operations, self._accesses)
+        residency.plan(self._accesses, self._accesses)
+        return residency
+
+    def traffic(self, slots: int, policy: str) -> Traffic:
+        return self.scaled(_follow(self.warmed(slots, policy), self.operations))
+
+    def scaled(self, traffic: Traffic) -> Traffic:
+        """From the sample's to the whole step's."""
+        parts = (traffic.hit, traffic.miss, traffic.read, traffic.written)
+        return Traffic(*(Counter({plane: round(n * self.weight) for plane, n in part.items()}) for part in parts))
+
+
+def _thinned(operations: Sequence[Operation], weight: float) -> list[Operation]:
+    picked: dict[Chunk, bool] = {}
+    owed: dict[str, float] = defaultdict(float)
+    thinned = []
+    for operation in operations:
+        if operation.accesses:
+            first = operation.accesses[0].chunk
+            if first not in picked:
+                owed[first.plane] += 1
+                if pick := owed[first.plane] >= weight / 2:
+                    owed[first.plane] -= weight
+                picked |= {access.chunk: pick for access in operation.accesses}
+            if not picked[first]:
+                continue
+        thinned.append(operation)
+    return thinned
 
 
 def _run(residency: Residency, operations: Sequence[Operation], forecast: Sequence[Access]) -> Traffic:
     residency.plan(accesses_of(operations), forecast)
+    return _follow(residency, operations)
+
+
+def _follow(residency: Residency, operations: Sequence[Operation]) -> Traffic:
     for operation in operations:
         if count := len(operation.accesses):
             residency.admit(count)

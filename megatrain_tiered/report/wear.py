@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatrain_tiered.cache.simulation import steady_traffic
+from megatrain_tiered.cache.simulation import Sample
 from megatrain_tiered.quantities import format_size, format_written
 from megatrain_tiered.schedule import Scheduler
 
@@ -11,15 +11,12 @@ DAY_SECONDS = 86400
 
 def forecast_writes(scheduler: Scheduler, *, step_bytes: int, cache_bytes: int, policy: str) -> dict[str, int]:
     """What a steady step writes: as it is, with twice the cache, and for the same tokens in half the steps."""
-
-    def written(step_bytes: int, cache_bytes: int) -> int:
-        slots = cache_bytes // scheduler.chunk_bytes
-        return steady_traffic(scheduler, [step_bytes], slots=slots, policy=policy).written.total()
-
+    slots = cache_bytes // scheduler.chunk_bytes
+    step, doubled = (Sample(scheduler, [nbytes]) for nbytes in (step_bytes, 2 * step_bytes))
     return {
-        "step_write_bytes": written(step_bytes, cache_bytes),
-        "step_write_bytes_twice_the_cache": written(step_bytes, 2 * cache_bytes),
-        "step_write_bytes_twice_the_batch": written(2 * step_bytes, cache_bytes) // 2,
+        "step_write_bytes": step.traffic(slots, policy).written.total(),
+        "step_write_bytes_twice_the_cache": step.traffic(2 * slots, policy).written.total(),
+        "step_write_bytes_twice_the_batch": doubled.traffic(slots, policy).written.total() // 2,
     }
 
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 from megatrain_tiered.cache.policy import POLICIES
-from megatrain_tiered.cache.simulation import steady_traffic
+from megatrain_tiered.cache.simulation import Sample
 from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
 
 _POINTS = 10
+_ACCESSES = 8000  # enough for a curve
 
 
 def traffic_by_cache_size(status: dict[str, Any], tokens: int) -> tuple[list[int], dict[str, list[int]]]:
@@ -14,9 +15,6 @@ def traffic_by_cache_size(status: dict[str, Any], tokens: int) -> tuple[list[int
     scheduler = Scheduler.from_json(status["scheduler"])
     own, full = (status[key] // scheduler.chunk_bytes for key in ("cache_bytes", "full_cache_bytes"))
     sizes = sorted({own, *(max(SMALLEST_CACHE_SLOTS, full * point // _POINTS) for point in range(_POINTS + 1))})
-    shape = [tokens * status["token_bytes"]]
-    curves = {
-        policy: [steady_traffic(scheduler, shape, slots=slots, policy=policy).disk_bytes for slots in sizes]
-        for policy in POLICIES
-    }
+    step = Sample(scheduler, [tokens * status["token_bytes"]], _ACCESSES)
+    curves = {policy: [step.traffic(slots, policy).disk_bytes for slots in sizes] for policy in POLICIES}
     return [slots * scheduler.chunk_bytes for slots in sizes], curves

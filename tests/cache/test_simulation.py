@@ -3,19 +3,21 @@
 import pytest
 
 from megatrain_tiered.cache.residency import prefetch_depth
-from megatrain_tiered.cache.simulation import slots_to_hold, steady_traffic
+from megatrain_tiered.cache.simulation import Sample, slots_to_hold, steady_traffic
 from megatrain_tiered.quantities import MIB, ceil_div
 from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler, UnitShape
 
 CHUNK, LAYERS = 16 * MIB, 8
 SIZES = [114_688_000, *[233_062_400] * LAYERS, 114_692_096]  # Qwen2 at the 7B width
-SCHEDULER = Scheduler(
-    [UnitShape(f"unit-{index}", size, ((0, size),)) for index, size in enumerate(SIZES)],
-    chunk_bytes=CHUNK,
-    item_bytes=2,
-    tied=False,
-)
 SHAPE = [16384 * 3584 * 2] * 2
+
+
+def scheduler_of(sizes):
+    units = [UnitShape(f"unit-{index}", size, ((0, size),)) for index, size in enumerate(sizes)]
+    return Scheduler(units, chunk_bytes=CHUNK, item_bytes=2, tied=False)
+
+
+SCHEDULER = scheduler_of(SIZES)
 
 
 @pytest.mark.parametrize("slots", [8, 9, 30, 100, 250, 500, 1000, 1500, 1740, 1800])
@@ -31,3 +33,15 @@ def test_slots_to_hold_is_enough_and_tight(policy):
     slots = slots_to_hold(SCHEDULER.step(SHAPE, update=True))
     assert steady_traffic(SCHEDULER, SHAPE, slots=slots + prefetch_depth(slots), policy=policy).disk_bytes == 0
     assert steady_traffic(SCHEDULER, SHAPE, slots=slots - 1, policy=policy).disk_bytes > 0
+
+
+@pytest.mark.parametrize("policy", ["lookahead", "lru"])
+def test_a_sample_of_a_deep_step_gives_the_traffic_of_the_whole(policy):
+    deep = scheduler_of([SIZES[0], *[SIZES[1]] * 40, SIZES[-1]])
+    sample, enough = Sample(deep, SHAPE, most=2000), slots_to_hold(deep.step(SHAPE, update=True)) + 32
+    assert sum(len(operation.accesses) for operation in sample.operations) == pytest.approx(2000, rel=0.03)
+    uncached = steady_traffic(deep, SHAPE, slots=8, policy=policy).disk_bytes
+    for slots in (8, 2000, 6000):
+        whole = steady_traffic(deep, SHAPE, slots=slots, policy=policy).disk_bytes
+        assert sample.traffic(slots, policy).disk_bytes == pytest.approx(whole, abs=0.02 * uncached)
+    assert sample.traffic(enough, policy).disk_bytes == 0
