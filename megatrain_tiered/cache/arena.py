@@ -13,7 +13,8 @@ import torch
 
 from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.quantities import format_size
-from megatrain_tiered.store.backends import aligned_buffer
+from megatrain_tiered.store.backends import Buffer, aligned_buffer
+from megatrain_tiered.store.gds import aligned_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -54,3 +55,17 @@ class Arena:
                 status,
             )
         return status == 0
+
+
+class DeviceArena:
+    """The same for the `gds` backend, in device memory: the disk gets tensors too."""
+
+    pinned = False
+
+    def __init__(self, slots: int, slot_bytes: int, device: torch.device) -> None:
+        self.nbytes = slots * slot_bytes
+        self.tensors = aligned_tensor(self.nbytes, device).view(slots, slot_bytes)
+        self.arrays: Buffer = self.tensors
+
+    def close(self) -> None:
+        self.arrays = self.tensors = torch.empty((0, 0), dtype=torch.uint8)

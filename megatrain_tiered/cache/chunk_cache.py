@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from megatrain_tiered.cache.arena import Arena
+from megatrain_tiered.cache.arena import Arena, DeviceArena
 from megatrain_tiered.cache.residency import Residency, Transfer
 from megatrain_tiered.chunks import Access, Chunk
 from megatrain_tiered.counters import DISK_WAIT, Interval, Traffic
@@ -53,9 +53,9 @@ _Job = tuple[Transfer, LockType, tuple[LockType | None, ...], Fence | None]  # t
 
 
 class ChunkCache:
-    def __init__(self, disk: Disk, arena: Arena, policy: str) -> None:
+    def __init__(self, disk: Disk, arena: Arena | DeviceArena, policy: str) -> None:
         self._disk, self._arena = disk, arena
-        slots, self._slot_bytes = arena.arrays.shape
+        slots, self._slot_bytes = map(int, arena.arrays.shape)
         self._residency = Residency(slots, policy, disk.is_zero)
         self._views: list[torch.Tensor | None] = [None] * slots  # torch is slow to make them
         self._fences: list[Fence | None] = [None] * slots

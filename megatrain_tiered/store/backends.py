@@ -1,34 +1,48 @@
-"""How the bytes of one chunk move between a file and a buffer. Backends hold no state, so any thread may call them."""
+"""How the bytes of one chunk move between a file and a buffer. Any thread may call a backend."""
 
 import errno
 import logging
 import mmap
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
 from megatrain_tiered.chunks import ALIGNMENT
 from megatrain_tiered.errors import OptionError
+from megatrain_tiered.store import files
+
+if TYPE_CHECKING:
+    import torch
 
 logger = logging.getLogger(__name__)
 
 IO_THREADS = 16
+
+Buffer: TypeAlias = Any
+"""A numpy array, or for `gds` a tensor on the device."""
 
 
 class Backend(Protocol):
     """Buffers are page-aligned arrays of bytes, whose length is a multiple of ALIGNMENT."""
 
     name: str
+    host_bytes: int  # of buffers of its own
+    device_bytes: int
 
-    def read(self, path: Path, buffer: np.ndarray) -> int:
+    def read(self, path: Path, buffer: Buffer) -> int:
         """Fill `buffer` from the start of the file. Returns the bytes read, which are fewer only if the file ends."""
 
-    def write(self, path: Path, buffer: np.ndarray, file_bytes: int) -> None:
+    def write(self, path: Path, buffer: Buffer, file_bytes: int) -> None:
         """Overwrite the start of the file, which is created or extended sparsely to `file_bytes`."""
+
+    def checksum(self, buffer: Buffer) -> str: ...
+
+    def clear(self, buffer: Buffer) -> None:
+        """Fill `buffer` with zeros."""
 
 
 def aligned_buffer(nbytes: int) -> np.ndarray:
@@ -39,7 +53,17 @@ def aligned_buffer(nbytes: int) -> np.ndarray:
     return np.frombuffer(mapping, dtype=np.uint8)
 
 
-class Direct:
+class _OnHost:
+    host_bytes = device_bytes = 0
+
+    def checksum(self, buffer: np.ndarray) -> str:
+        return files.checksum(buffer)
+
+    def clear(self, buffer: np.ndarray) -> None:
+        buffer.fill(0)
+
+
+class Direct(_OnHost):
     """O_DIRECT, which keeps the kernel's page cache out of the memory budget."""
 
     name = "direct"
@@ -61,7 +85,7 @@ class Direct:
         _write(path, _o_direct(), buffer, file_bytes)
 
 
-class Mapped:
+class Mapped(_OnHost):
     """Memory-mapped reads. Writes use pwrite, since a full disk under a mapping would be a SIGBUS."""
 
     name = "mmap"
@@ -78,16 +102,20 @@ class Mapped:
         _write(path, 0, buffer, file_bytes)
 
 
-def choose_backend(name: str, folders: Iterable[Path]) -> Backend:
+def choose_backend(name: str, folders: Sequence[Path], device: "torch.device | None" = None) -> Backend:
     """The backend for `--io name`, tried in each of the folders that it will write to."""
     if name == "mmap":
         return Mapped()
     for folder in folders:
-        if not _accepts_direct(folder):
-            if name == "direct":
-                raise OptionError(f"--io direct: the file system of {folder} refuses O_DIRECT. Use --io mmap.")
+        if not accepts_direct(folder):
+            if name != "auto":
+                raise OptionError(f"--io {name}: the file system of {folder} refuses O_DIRECT. Use --io mmap.")
             logger.warning("The file system of %s refuses O_DIRECT, so the slower mmap backend is used.", folder)
             return Mapped()
+    if name == "gds" or (name == "auto" and device is not None):
+        from megatrain_tiered.store.gpudirect import choose_gds  # it needs torch
+
+        return choose_gds(device, folders, demanded=name == "gds") or Direct()
     return Direct()
 
 
@@ -106,7 +134,7 @@ def _o_direct() -> int:
     return os.O_DIRECT
 
 
-def _accepts_direct(folder: Path) -> bool:
+def accepts_direct(folder: Path) -> bool:
     probe, buffer = folder / ".direct-probe", aligned_buffer(ALIGNMENT)
     try:
         Direct().write(probe, buffer, ALIGNMENT)
@@ -120,16 +148,22 @@ def _accepts_direct(folder: Path) -> bool:
     return True
 
 
-def _write(path: Path, flags: int, buffer: np.ndarray, file_bytes: int) -> None:
+@contextmanager
+def opened_to_write(path: Path, flags: int, file_bytes: int) -> Iterator[int]:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
     try:
         if os.fstat(descriptor).st_size != file_bytes:
             os.ftruncate(descriptor, file_bytes)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: Path, flags: int, buffer: np.ndarray, file_bytes: int) -> None:
+    with opened_to_write(path, flags, file_bytes) as descriptor:
         done = 0
         while done < len(buffer):
             count = os.pwrite(descriptor, buffer[done:].data, done)
             if count == 0:
                 raise OSError(errno.EIO, "the disk accepted no more bytes")
             done += count
-    finally:
-        os.close(descriptor)

@@ -11,7 +11,7 @@ from megatrain_tiered.chunks import ITEM_BYTES, MASTER_PLANES, REMAINDER, WEIGHT
 from megatrain_tiered.errors import CorruptionError
 from megatrain_tiered.quantities import ceil_div
 from megatrain_tiered.store import files
-from megatrain_tiered.store.backends import Backend, Mapped, aligned_buffer
+from megatrain_tiered.store.backends import Backend, Buffer, Mapped, aligned_buffer
 from megatrain_tiered.store.layout import Layout
 
 MANIFEST = "manifest.json"
@@ -29,7 +29,7 @@ def chunk_path(checkpoint: Path, chunk: Chunk) -> Path:
     return checkpoint / chunk.unit / chunk.plane / "c" / str(chunk.number)
 
 
-def read_checked(backend: Backend, path: Path, buffer: np.ndarray, expected: str) -> None:
+def read_checked(backend: Backend, path: Path, buffer: Buffer, expected: str) -> None:
     with files.explained("read", path):
         try:
             count = backend.read(path, buffer)
@@ -37,7 +37,7 @@ def read_checked(backend: Backend, path: Path, buffer: np.ndarray, expected: str
             raise CorruptionError(f"{path} is missing.") from None
     if count < len(buffer):
         raise CorruptionError(f"{path} is cut short: it has {count} of {len(buffer)} bytes.")
-    if files.checksum(buffer) != expected:
+    if backend.checksum(buffer) != expected:
         raise CorruptionError(f"{path} is damaged: its checksum does not match.")
 
 
@@ -73,12 +73,12 @@ class Checkpoint:
             os.close(self._lock)
             self._lock = None
 
-    def read(self, chunk: Chunk, buffer: np.ndarray, backend: Backend) -> None:
+    def read(self, chunk: Chunk, buffer: Buffer, backend: Backend) -> None:
         """Fill `buffer`, which has the chunk's used size."""
         if chunk in self.checksums:
             read_checked(backend, chunk_path(self.path, chunk), buffer, self.checksums[chunk])
         else:
-            buffer.fill(0)
+            backend.clear(buffer)
 
     def masters(self, unit: str, start: int, stop: int) -> np.ndarray:
         """A range of the unit's fp32 master weights, read through the memory map."""

@@ -8,18 +8,19 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from megatrain_tiered.chunks import ITEM_BYTES, SPILLS, Chunk
 from megatrain_tiered.ranks import ALONE, Ranks
 from megatrain_tiered.store import files
-from megatrain_tiered.store.backends import IO_THREADS, choose_backend
+from megatrain_tiered.store.backends import IO_THREADS, Buffer, choose_backend
 from megatrain_tiered.store.checkpoint import MANIFEST, chunk_path, read_checked
 from megatrain_tiered.store.staging import Staging
 from megatrain_tiered.store.store import CHECKPOINTS, Store
 from megatrain_tiered.store.threads import in_threads
+
+if TYPE_CHECKING:
+    import torch
 
 _WORK, _STAGING, _RETIRED = "work", ".staging", ".retired"
 
@@ -55,7 +56,15 @@ class Writer:
     another has renamed it, and its writes would then land in a checkpoint.
     """
 
-    def __init__(self, store: Store, *, io: str, work_dirs: Sequence[str] = (), ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self,
+        store: Store,
+        *,
+        io: str,
+        work_dirs: Sequence[str] = (),
+        ranks: Ranks = ALONE,
+        device: "torch.device | None" = None,
+    ) -> None:
         self.store, self._ranks = store, ranks
         # The name is that of this very folder, so that a copy of the store can use the same drives.
         identity = files.checksum(os.fsencode(f"{socket.gethostname()}:{store.path.resolve()}"))
@@ -70,7 +79,7 @@ class Writer:
             with files.explained("write", store.path):
                 for folder in self._own_folders:
                     folder.mkdir(parents=True, exist_ok=True)
-                self.backend = choose_backend(io, [in_store, *(folder / own for folder in elsewhere)])
+                self.backend = choose_backend(io, [in_store, *(folder / own for folder in elsewhere)], device)
             self.checkpoint = store.checkpoint()
         except BaseException:
             self._remove_work()
@@ -83,7 +92,7 @@ class Writer:
     def is_zero(self, chunk: Chunk) -> bool:
         return chunk not in self._written and chunk not in self.checkpoint.checksums
 
-    def read(self, chunk: Chunk, buffer: np.ndarray) -> None:
+    def read(self, chunk: Chunk, buffer: Buffer) -> None:
         if chunk in self._written:
             read_checked(self.backend, self._work_path(chunk), buffer, self._written[chunk])
         elif chunk.plane in SPILLS:
@@ -91,11 +100,11 @@ class Writer:
         else:
             self.checkpoint.read(chunk, buffer, self.backend)
 
-    def write(self, chunk: Chunk, buffer: np.ndarray) -> None:
+    def write(self, chunk: Chunk, buffer: Buffer) -> None:
         path = self._work_path(chunk)
         with files.explained("write", path):
             self.backend.write(path, buffer, self.store.layout.chunk_bytes)
-        self._written[chunk] = files.checksum(buffer)
+        self._written[chunk] = self.backend.checksum(buffer)
 
     def commit(self, step: int, run: dict[str, Any], *, keep: int) -> None:
         """Make what was written the checkpoint of `step`, then retire all but step 0 and the newest `keep`."""

@@ -20,6 +20,7 @@ from megatrain_tiered.errors import OptionError, StoreError
 from megatrain_tiered.machine import frozen_heap, keep_heap_small
 from megatrain_tiered.optim.learning_rate import learning_rates
 from megatrain_tiered.planning.disk import check_run_space, estimate_commit_seconds
+from megatrain_tiered.planning.hardware import choose_device
 from megatrain_tiered.progress import Progress, no_progress
 from megatrain_tiered.quantities import ceil_div
 from megatrain_tiered.report import metrics as reports
@@ -73,7 +74,7 @@ def train(
         with _run_store(Store.open(store), settings, progress) as target, ExitStack() as preparing:
             preparing.enter_context(advising(target, progress))
             preparing.enter_context(locked(target))
-            writer = Writer(target, io=settings.io, work_dirs=settings.work_dir)
+            writer = Writer(target, io=settings.io, work_dirs=settings.work_dir, device=choose_device(settings.device))
             preparing.callback(writer.close)
             inputs = _Inputs.load(preparing, writer, settings, data, eval_data, progress)
             step, last_step = writer.checkpoint.step, min(inputs.total_steps, settings.stop_after or inputs.total_steps)
