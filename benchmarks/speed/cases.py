@@ -1,0 +1,140 @@
+"""The cases that can be run, and the targets that they are held to."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from benchmarks.speed.workloads import WORKLOADS, Workload
+from megatrain_tiered.quantities import GIB
+
+OURS = "megatrain-tiered"
+INFINITY, ZERO3, REFLOW, FSDP2, PLAIN = "ZeRO-Infinity", "ZeRO-3 CPU", "ReFlow", "FSDP2", "plain PyTorch"
+
+_DEEPSPEED = {"micro_batch_size": 64, "warm_steps": 2, "sub_group_size": 10**8, "pin": "torch"}
+_AIO = {"aio_threads": 8, "aio_depth": 32, "aio_block_bytes": 1 << 20, "parameter_buffers": 16}
+_PYTORCH = {"micro_batch_size": 64, "warm_steps": 2, "torch_compile": True, "recompute": True}
+SETTINGS: dict[str, dict[str, Any]] = {
+    OURS: {"torch_compile": True, "io": "direct", "compute_dtype": "bf16"},
+    INFINITY: _DEEPSPEED | _AIO | {"warm_steps": 1},
+    ZERO3: _DEEPSPEED,
+    REFLOW: _DEEPSPEED,
+    FSDP2: _PYTORCH,
+    PLAIN: _PYTORCH,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    system: str
+    workload: Workload
+    settings: Mapping[str, Any] = field(default_factory=dict)  # for our own cases, options of train
+    tuning: str = ""  # what the command line changed in them
+
+    def tuned(self, changes: Mapping[str, Any]) -> "Case":
+        tuning = " ".join(f"{key}={value}" for key, value in changes.items())
+        return replace(self, settings={**self.settings, **changes}, tuning=tuning)
+
+    def eager(self) -> "Case":
+        return replace(self, settings={key: key != "torch_compile" and each for key, each in self.settings.items()})
+
+    def tiny(self) -> "Case":
+        """The same share of the state is in the cache. The runtime does not shrink, so the caps go."""
+        workload, settings = self.workload.tiny(), dict(self.settings)
+        if self.system == OURS:
+            room_bytes = settings.pop("host_memory", None) or settings["cache_size"]
+            settings["cache_size"] = room_bytes * workload.model.parameters // self.workload.model.parameters
+            settings.pop("gpu_memory", None)
+        else:
+            settings["micro_batch_size"] = 4
+        return replace(self, workload=workload, settings=settings)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure of a case's result. With `against`, it is how many times as fast the case is as the fastest of those.
+
+    The first of them runs with the case. The others count if they are in the same run.
+    """
+
+    case: str
+    figure: str = "speed"
+    least: float | None = None
+    most: float | None = None
+    against: tuple[str, ...] = ()
+
+
+def _case(name: str, system: str, workload: str, **settings: Any) -> Case:
+    return Case(name, system, WORKLOADS[workload], SETTINGS[system] | settings)
+
+
+def _ours(name: str, workload: str, host_gib: float, gpu_gib: float | None = None, **options: Any) -> Case:
+    caps = {"host_memory": int(host_gib * GIB)} | ({"gpu_memory": int(gpu_gib * GIB)} if gpu_gib else {})
+    return _case(name, OURS, workload, **caps, **options)
+
+
+def _wide(name: str, workload: str, cached: float) -> Case:
+    """`cached` is the share of the state and gradients that the cache has room for."""
+    cache_bytes = int(cached * 14 * WORKLOADS[workload].model.parameters)
+    return _case(name, OURS, workload, cache_size=cache_bytes, gpu_tier="activations")
+
+
+_HOST_GIB = (3.5, 8, 16, 32)
+_CASES = [
+    *(_ours(f"{gib}GiB-32k", "32k", gib, gpu_tier="activations") for gib in _HOST_GIB),
+    *(_ours(f"{gib}GiB-256k", "256k", gib, gpu_tier="activations") for gib in (3.5, 32)),
+    *(_ours(f"{gib}GiB-gpu-32k", "32k", gib, 24) for gib in (3.5, 32)),
+    _ours("32GiB-14b", "14b", 32, gpu_tier="activations"),
+    _ours("3.5GiB-gds-32k", "32k", 3.5, gpu_tier="activations", io="gds"),
+    *(_case(f"infinity-{each}", INFINITY, each) for each in ("32k", "256k")),
+    *(_case(f"reflow-{each}", REFLOW, each) for each in ("32k", "256k")),
+    *(_case(f"zero3-{each}", ZERO3, each) for each in ("32k", "256k", "14b")),
+    *(_case(f"fsdp2-{each}", FSDP2, each) for each in ("32k", "256k")),
+    _case("plain-32k", PLAIN, "32k"),
+    _case("plain-no-recompute-32k", PLAIN, "32k", recompute=False),
+    _wide("123b-width", "123b", 0.75),
+    _wide("72b-width", "72b", 0.75),
+    _wide("moe-width", "gpt-oss", 0.75),
+    _wide("moe-width-in-ram", "gpt-oss", 1.05),
+    _ours("whole-7b", "7b", 64, 24),
+    _ours("long-512k", "512k", 64),
+    _ours("long-1m", "1m", 64),
+    _ours("small-gpu", "14b-full-vocabulary", 64, 8.5),
+]
+CASES = {case.name: case for case in _CASES}
+
+_IN_RAM = {each: (f"reflow-{each}", f"zero3-{each}", f"fsdp2-{each}") for each in ("32k", "256k")}
+_RESERVED = "reserved_over_allocated"
+ROWS = {
+    "vs-infinity-gpu": [Target("3.5GiB-gpu-32k", least=2.5, against=("infinity-32k",))],
+    "vs-infinity-32k": [Target("3.5GiB-32k", least=1.45, against=("infinity-32k",))],
+    "vs-infinity-256k": [Target("3.5GiB-256k", least=1.8, against=("infinity-256k",))],
+    "vs-ram-gpu": [Target("32GiB-gpu-32k", least=1.35, against=_IN_RAM["32k"])],
+    "vs-ram-32k": [Target("32GiB-32k", least=1.15, against=_IN_RAM["32k"])],
+    "vs-ram-256k": [Target("32GiB-256k", least=1.15, against=_IN_RAM["256k"])],
+    "floor": [Target(f"{gib}GiB-32k", "floor_share", least=0.9) for gib in _HOST_GIB],
+    "vs-zero3-14b": [Target("32GiB-14b", least=1.5, against=("zero3-14b",))],
+    "vs-others": [Target("32GiB-32k", against=(f"{peer}-32k",)) for peer in ("zero3", "fsdp2", "plain")],
+    "gds": [Target("3.5GiB-gds-32k", against=("3.5GiB-32k",))],
+    "123b-width": [Target("123b-width", "layer_tflops", least=430)],
+    "72b-width": [Target("72b-width", "layer_tflops", least=430)],
+    "moe-width": [Target("moe-width", "layer_share", least=0.9)],
+    "moe-width-in-ram": [Target("moe-width-in-ram", "layer_share", least=0.9)],
+    "whole-7b": [Target("whole-7b", "budget_share", most=1)],
+    "long-512k": [Target("long-512k", "floor_share", least=0.9), Target("long-512k", _RESERVED, most=1.1)],
+    "long-1m": [Target("long-1m", "budget_share", most=1), Target("long-1m", _RESERVED, most=1.1)],
+    "small-gpu": [Target("small-gpu", "budget_share", most=1)],
+}
+NEED_FLOORS = {each.case for row in ROWS.values() for each in row if each.figure in ("floor_share", "layer_share")}
+
+
+def cases_of(name: str) -> list[str]:
+    """Those of a row, or the case of that name."""
+    return [each for target in ROWS[name] for each in (*target.against[:1], target.case)] if name in ROWS else [name]
+
+
+def chosen(names: Iterable[str]) -> list[Case]:
+    """Each case once, with those of a model together, since only one store is kept at a time."""
+    cases = [CASES[each] for each in dict.fromkeys(each for name in names for each in cases_of(name))]
+    models = [case.workload.model for case in cases]
+    return sorted(cases, key=lambda case: models.index(case.workload.model))

@@ -1,0 +1,77 @@
+"""The least time that a step can take with the memory it has.
+
+It is the sum, over forward and backward, of the largest of three times: compute, the disk's and PCIe's. The bytes are
+the fewest that the memory allows, as if every byte of it held something of use.
+"""
+
+from typing import NamedTuple
+
+from benchmarks.speed.workloads import Workload
+from megatrain_tiered.planning.speeds import Speeds
+
+
+class Moved(NamedTuple):
+    """Bytes that cross a link: towards the device, and away from it."""
+
+    read: int
+    written: int
+
+
+class LayerSeconds(NamedTuple):
+    """Of one layer timed alone, for each token."""
+
+    forward: float
+    backward: float  # with the recompute
+
+
+class Rooms(NamedTuple):
+    """The bytes that can stay in each memory."""
+
+    host: int
+    gpu: int  # anything
+    gpu_activations: int = 0  # activations only
+
+
+def fewest_bytes(parameters: int, activation_bytes: int, room_bytes: int) -> tuple[Moved, Moved]:
+    """What forward and backward must fetch from the tier below a memory, and send there.
+
+    The room goes first to what saves most. Activations wait from forward to backward and gradients from backward to
+    forward, so one byte holds one of each and saves 4. A byte of weights saves 3, and any other 2.
+    """
+
+    def keep(nbytes: int) -> int:
+        nonlocal room_bytes
+        kept = min(nbytes, room_bytes)
+        room_bytes -= kept
+        return kept
+
+    shared = keep(min(activation_bytes, 2 * parameters))
+    weights, others, gradients, activations = (
+        nbytes - keep(nbytes)
+        for nbytes in (2 * parameters, 10 * parameters, 2 * parameters - shared, activation_bytes - shared)
+    )
+    return Moved(weights + others + gradients, weights + others + activations), Moved(weights + activations, gradients)
+
+
+def spare_gpu_bytes(workload: Workload, gpu_bytes: int) -> int:
+    """Beside two units of weights, a unit's fp32 gradient and two hidden states."""
+    largest = max(workload.model.layer_parameters, workload.model.head_parameters)
+    return max(0, gpu_bytes - 8 * largest - 2 * workload.hidden_bytes)
+
+
+def floor_seconds(workload: Workload, rooms: Rooms, layer: LayerSeconds, speeds: Speeds) -> float:
+    model = workload.model
+    activation_bytes = max(0, (model.layers - 1) * workload.hidden_bytes - rooms.gpu_activations)
+    disk = fewest_bytes(model.parameters, activation_bytes, rooms.host + rooms.gpu)
+    pcie = fewest_bytes(model.parameters, activation_bytes, rooms.gpu)
+    forward, backward = (seconds * model.layers * workload.tokens for seconds in layer)
+    compute = forward, backward + workload.head_flops / speeds.matrix_flops
+    return sum(
+        max(
+            seconds,
+            sum(on_disk) / speeds.disk_bytes_per_second,
+            max(copied) / speeds.copy_bytes_per_second,
+            sum(copied) / speeds.duplex_bytes_per_second,
+        )
+        for seconds, on_disk, copied in zip(compute, disk, pcie, strict=True)
+    )

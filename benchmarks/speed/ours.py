@@ -1,0 +1,81 @@
+"""One of our cases, through the public trainer."""
+
+import logging
+import signal
+from contextlib import suppress
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import megatrain_tiered as mt
+from benchmarks.speed import timeline
+from benchmarks.speed.cases import Case
+from benchmarks.speed.steps import Duration, Result, summary
+from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
+from megatrain_tiered.counters import Interval
+from megatrain_tiered.report.metrics import TIMELINE, read_json
+from megatrain_tiered.report.stats import TIME_LABELS
+
+WARM_STEPS = 2  # the first has no update to apply, and the second makes the files that later steps overwrite
+_SHORTER = 16
+
+
+def train_options(case: Case) -> dict[str, Any]:
+    return {
+        "batch_size": case.workload.sequences,
+        "max_length": case.workload.length,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "weight_decay": WEIGHT_DECAY,
+        "max_grad_norm": MAX_GRAD_NORM,
+        "no_shuffle": True,
+        "no_save": True,
+        **case.settings,
+    }
+
+
+def run(case: Case, duration: Duration, scratch: Path, store: Path, trace: Path | None) -> Result:
+    workload, steps = case.workload, []
+    rows = workload.rows()
+    warm_rows = rows[:, : workload.length // _SHORTER] if workload.short_warm_up else rows
+    data = [{"input_ids": row} for each in [warm_rows] * WARM_STEPS + [rows] * duration.most_steps for row in each]
+
+    def on_step(metrics: Result) -> None:
+        print({key: value for key, value in metrics.items() if key != "planes"}, flush=True)
+        if metrics["skipped"]:
+            raise ValueError(f"step {metrics['step']} was not finite, so the next one would have no update to time")
+        steps.append(metrics)
+        if duration.is_over(steps[WARM_STEPS:]):
+            signal.raise_signal(signal.SIGUSR1)  # the clean stop, which writes this step's timeline
+
+    warnings = _listen()
+    with suppress(SystemExit):
+        mt.train(store, data, on_step=on_step, **{"work_dir": str(scratch)} | train_options(case))
+    timed = steps[WARM_STEPS:]
+    if not duration.is_over(timed) or any(step["tokens"] != workload.tokens for step in timed):
+        raise ValueError(f"the run did not make its timed steps of {workload.tokens:,} tokens")
+    result, stats = summary(workload, steps, WARM_STEPS), mt.stats(store)
+    intervals = [Interval(*each) for each in read_json(store / TIMELINE)["intervals"]]
+    layer_seconds = timeline.layer_seconds(intervals)
+    if trace:
+        mt.write_trace(store, trace)
+    return result | {
+        **{key: mean(step[key] for step in timed) for key in (*TIME_LABELS, "cache_hit_rate")},
+        "cache_bytes": stats["cache_bytes"],
+        "micro_batches": timed[-1]["micro_batches"],
+        "layer_seconds": layer_seconds,
+        "layer_tflops": workload.layer_flops / layer_seconds / 1e12,
+        "layer_request_share": timeline.layer_request_share(intervals),
+        "warnings": [record.getMessage() for record in warnings.buffer],
+    }
+
+
+def _listen() -> BufferingHandler:
+    """A warning may say that the run fell back on something slower, so it belongs in the result."""
+    warnings, logger = BufferingHandler(capacity=1000), logging.getLogger(mt.__name__)
+    warnings.setLevel(logging.WARNING)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(warnings)
+    logger.addHandler(logging.StreamHandler())
+    return warnings

@@ -1,0 +1,1 @@
+"""The other trainers. Each takes a workload and its settings, and has a process to itself."""

@@ -1,0 +1,52 @@
+"""What our cases and the peers have in common: how many steps are timed, and what is said of them."""
+
+from collections.abc import Sequence
+from statistics import mean
+from typing import Any, NamedTuple
+
+import psutil
+
+from benchmarks.speed.workloads import Workload
+
+Result = dict[str, Any]
+
+
+class Duration(NamedTuple):
+    """Steps are timed until they have taken `seconds`, or there are `most_steps`."""
+
+    seconds: float
+    most_steps: int
+
+    def is_over(self, timed: Sequence[Result]) -> bool:
+        return bool(timed) and (len(timed) >= self.most_steps or sum(step["seconds"] for step in timed) >= self.seconds)
+
+
+def summary(workload: Workload, steps: Sequence[Result], warm_steps: int) -> Result:
+    """Called in the process that trained."""
+    from megatrain_tiered.planning.hardware import peak_resident_bytes
+
+    timed = steps[warm_steps:]
+    seconds = mean(step["seconds"] for step in timed)
+    return {
+        "step_seconds": seconds,
+        "tokens_per_second": workload.tokens / seconds,
+        "model_tflops": workload.model_flops / seconds / 1e12,
+        "peak_host_bytes": peak_resident_bytes(),
+        "children_host_bytes": _children_bytes(),
+        **{key: timed[-1].get(key) for key in ("peak_gpu_bytes", "peak_gpu_allocated_bytes")},
+        **{key: round(mean(step[key] for step in timed)) for key in ("disk_read_bytes", "disk_write_bytes")},
+        "timed_steps": len(timed),
+        "each_step_seconds": [step["seconds"] for step in steps],
+        "each_loss": [step["loss"] for step in steps],
+    }
+
+
+def _children_bytes() -> int:
+    """Such as a compiler's workers. They share pages, which count once."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        try:
+            total += child.memory_full_info().pss
+        except psutil.Error:
+            continue
+    return total

@@ -1,0 +1,152 @@
+"""What is trained: models with random weights, the tokens of a step, and the arithmetic that they call for."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-5, 0.01, 1.0
+MICRO_BATCH_TOKENS = 16384  # for which a layer is timed alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """Parameters are counted in matrices only. Norms and biases would add less than 0.1%."""
+
+    model_type: str
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    layers: int
+    vocabulary: int
+    head_width: int = 128
+    experts: int = 0
+    active_experts: int = 0
+    window: int = 0  # of attention, in every second layer
+
+    @property
+    def attention_matrices(self) -> list[tuple[int, int]]:
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        return [(self.hidden, queries), (self.hidden, keys), (self.hidden, keys), (queries, self.hidden)]
+
+    @property
+    def mlp_matrices(self) -> list[tuple[int, int]]:
+        return [(self.hidden, self.intermediate), (self.hidden, self.intermediate), (self.intermediate, self.hidden)]
+
+    @property
+    def layer_parameters(self) -> int:
+        return self._layer_parameters(self.experts or 1)
+
+    @property
+    def active_layer_parameters(self) -> int:
+        return self._layer_parameters(self.active_experts or 1)
+
+    @property
+    def head_parameters(self) -> int:
+        """The embedding has as many, and is not tied."""
+        return self.hidden * self.vocabulary
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer_parameters + 2 * self.head_parameters
+
+    def config(self) -> dict[str, Any]:
+        experts = {"num_local_experts": self.experts, "num_experts_per_tok": self.active_experts}
+        return {
+            "model_type": self.model_type,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_width,
+            "num_hidden_layers": self.layers,
+            "vocab_size": self.vocabulary,
+            "sliding_window": self.window or None,
+            "tie_word_embeddings": False,
+            "use_cache": False,
+            "dtype": "bfloat16",
+            **(experts if self.experts else {}),
+        }
+
+    def tiny(self) -> "Model":
+        small = {"hidden": 64, "intermediate": 128, "heads": 4, "kv_heads": 2, "head_width": 16, "vocabulary": 256}
+        limits = {"layers": 3, "experts": 4, "active_experts": 2, "window": 8}
+        return replace(self, **small, **{name: min(getattr(self, name), most) for name, most in limits.items()})
+
+    def _layer_parameters(self, mlps: int) -> int:
+        attention, mlp = (sum(a * b for a, b in each) for each in (self.attention_matrices, self.mlp_matrices))
+        return attention + mlps * mlp + self.hidden * self.experts
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: Model
+    sequences: int
+    length: int = 2048
+    short_warm_up: bool = False  # a step takes so long that those before the timed one get shorter rows
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.length
+
+    @property
+    def hidden_bytes(self) -> int:
+        return 2 * self.tokens * self.model.hidden
+
+    @property
+    def layer_flops(self) -> int:
+        """6 x parameters x tokens, of the decoder layers."""
+        return 6 * self.model.layers * self.model.active_layer_parameters * self.tokens
+
+    @property
+    def head_flops(self) -> int:
+        return 6 * self.model.head_parameters * self.tokens
+
+    @property
+    def model_flops(self) -> float:
+        """With the head and causal attention, and without any recompute."""
+        model, window = self.model, min(self.model.window, self.length)
+        windowed = (model.layers + 1) // 2 if window else 0
+        scores = (model.layers - windowed) * self.length**2 / 2 + windowed * (window * self.length - window**2 / 2)
+        return self.layer_flops + self.head_flops + 12 * self.sequences * scores * model.heads * model.head_width
+
+    def rows(self) -> np.ndarray:
+        """Every step of every system has these tokens, so a falling loss shows that the updates land."""
+        return np.random.default_rng(0).integers(0, self.model.vocabulary, (self.sequences, self.length))
+
+    def trial(self) -> "Workload":
+        """What is timed alone. Workloads that differ only in depth, vocabulary or batch share it."""
+        sequences = max(1, min(self.sequences, MICRO_BATCH_TOKENS // self.length))
+        model = replace(self.model, layers=2 if self.model.window else 1, vocabulary=256)
+        return Workload("trial", model, sequences, self.length)
+
+    def tiny(self) -> "Workload":
+        sequences, length = max(1, min(8, self.sequences // 4)), 32 if self.sequences > 1 else 256
+        return replace(self, model=self.model.tiny(), sequences=sequences, length=length)
+
+
+_7B = Model(model_type="qwen2", hidden=3584, intermediate=18944, heads=28, kv_heads=4, layers=28, vocabulary=152064)
+_14B = Model(model_type="qwen2", hidden=5120, intermediate=13824, heads=40, kv_heads=8, layers=2, vocabulary=152064)
+_72B = Model(model_type="qwen2", hidden=8192, intermediate=29568, heads=64, kv_heads=8, layers=2, vocabulary=152064)
+_123B = Model(model_type="mistral", hidden=12288, intermediate=28672, heads=96, kv_heads=8, layers=2, vocabulary=32768)
+_GPT_OSS = Model(
+    model_type="gpt_oss", hidden=2880, intermediate=2880, heads=64, kv_heads=8, head_width=64,
+    experts=128, active_experts=4, window=128, layers=2, vocabulary=32000,
+)  # fmt: skip
+_REFERENCE, _LONG = (replace(_7B, layers=layers, vocabulary=32000) for layers in (8, 2))
+
+_WORKLOADS = [
+    Workload("32k", _REFERENCE, 16),
+    Workload("256k", _REFERENCE, 128),
+    Workload("14b", replace(_14B, layers=6, vocabulary=32000), 16),
+    Workload("14b-full-vocabulary", _14B, 16),
+    Workload("7b", _7B, 16),
+    Workload("72b", _72B, 512, short_warm_up=True),
+    Workload("123b", _123B, 512, short_warm_up=True),
+    Workload("gpt-oss", _GPT_OSS, 512, short_warm_up=True),
+    Workload("512k", _LONG, 1, 1 << 19, short_warm_up=True),
+    Workload("1m", _LONG, 1, 1 << 20, short_warm_up=True),
+]
+WORKLOADS = {workload.name: workload for workload in _WORKLOADS}
