@@ -58,9 +58,10 @@ def _machine(line: Result) -> str:
     speeds = line["speeds"]
     disk, copy, duplex = (speeds[f"{name}_bytes_per_second"] / 1e9 for name in ("disk", "copy", "duplex"))
     return (
-        f"- Run {line['run']}: {line['device']}, {line['threads']} threads on {line['cores']} cores, {line['host_bytes'] / GIB:.0f} GiB of RAM, "
-        f"torch {line['torch']}, transformers {line['transformers']}. Disk {disk:.2f} GB/s; copies {copy:.0f} GB/s "
-        f"one way and {duplex:.0f} both; matrix products {speeds['matrix_flops'] / 1e12:.3g} TFLOPS."
+        f"- Run {line['run']}: {line['device']}, {line['threads']} threads on {line['cores']} cores, "
+        f"{line['host_bytes'] / GIB:.0f} GiB of RAM, torch {line['torch']}, transformers {line['transformers']}. "
+        f"Disk {disk:.2f} GB/s; copies {copy:.0f} GB/s one way and {duplex:.0f} both; "
+        f"matrix products {speeds['matrix_flops'] / 1e12:.3g} TFLOPS."
     )
 
 
