@@ -42,3 +42,7 @@ class Access(NamedTuple):
 def overlaps(spans: tuple[Span, ...], start: int, stop: int) -> list[Span]:
     """The parts of `spans` that lie between `start` and `stop`."""
     return [(max(low, start), min(high, stop)) for low, high in spans if low < stop and high > start]
+
+
+def cut(stop: int, size: int, start: int = 0) -> list[Span]:
+    return [(low, min(low + size, stop)) for low in range(start, stop, size)]

@@ -94,7 +94,7 @@ class TrainOptions:
 
     # fmt: off
     host_memory: int | None = _option("memory", _SIZE, None,
-        "Cap on the resident memory of the run on each machine. Default: 90% of what free RAM and the cgroup limit allow.")
+        "Cap on the run's resident memory on each machine. Default: 90% of what free RAM and the cgroup limit allow.")
     cache_size: int | None = _option("memory", _SIZE, None,
         "Size of the host cache. Default: what --host-memory leaves.")
     gpu_memory: int | None = _option("memory", _SIZE, None,

@@ -45,6 +45,7 @@ class Interval(NamedTuple):
 
 COMPUTE, UPDATE = "compute", "update"
 UPLOAD, DOWNLOAD, SAVE, RESTORE = "upload", "download", "save activations", "restore activations"
+EXCHANGE = "exchange with other ranks"
 DISK_WAIT = "waiting for the disk"
 
 
@@ -56,7 +57,7 @@ def split_time(intervals: list[Interval], start: float, stop: float) -> dict[str
     for name, more in (
         ("compute_seconds", {COMPUTE, UPDATE}),
         ("disk_wait_seconds", {DISK_WAIT}),
-        ("copy_wait_seconds", {UPLOAD, DOWNLOAD, SAVE, RESTORE}),
+        ("copy_wait_seconds", {UPLOAD, DOWNLOAD, SAVE, RESTORE, EXCHANGE}),
     ):
         tracks |= more
         covered = _covered([(interval.start, interval.stop) for interval in intervals if interval.track in tracks])

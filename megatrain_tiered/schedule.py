@@ -9,8 +9,9 @@ between the micro-batches, so that neither a late chunk nor a long queue of kern
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field, fields
 from enum import Enum, auto
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -26,24 +27,32 @@ from megatrain_tiered.chunks import (
     Chunk,
     Mode,
     Span,
+    cut,
     overlaps,
 )
 from megatrain_tiered.quantities import round_up
+from megatrain_tiered.shares import Round, deal_tiles
 
 SMALLEST_CACHE_SLOTS = 8
 """The most chunks in one operation: an update's weight and remainder, and two each of three fp32 arrays."""
 
 
 class Action(Enum):
-    LOAD = auto()  # bring a range of a unit's weights into the stage's buffer
-    UPDATE = auto()  # apply the pending update to a range, and load the result unless there is no stage
+    LOAD = auto()  # bring a tile of a unit's weights into the stage's buffer
+    UPDATE = auto()  # apply the pending update to a tile, and load the result unless there is no stage
+    GATHER = auto()  # swap a round of loaded tiles with the other ranks
     FORWARD = auto()
+    HOLD = auto()  # forward that holds on to what backward needs, which then does not recompute
     HEAD = auto()  # the loss, and its gradient if the step trains
     BACKWARD = auto()  # recompute, then accumulate the gradient
-    FINISH = auto()  # add the unit's gradient to the norm, and put it where the weights were
+    FINISH = auto()  # sum the unit's gradient over the ranks, add it to the norm, and put it where the weights were
     OFFLOAD = auto()  # hand a range of that gradient to the cache
-    SAVE = auto()  # hand a byte range of the stage's input to the cache, or keep it on the device
+    SAVE = auto()  # hand a byte range of the stage's input to the cache
     RESTORE = auto()  # and bring it back
+    SAVE_MEMO = auto()  # the same for the attention outputs of a layer that runs in slices
+    RESTORE_MEMO = auto()
+    FILL = auto()  # copy a chunk from the cache to its place in the tier
+    DRAIN = auto()  # and back, for a checkpoint
 
 
 class Operation(NamedTuple):
@@ -52,7 +61,8 @@ class Operation(NamedTuple):
     unit: int = 0
     span: Span = (0, 0)
     micro_batch: int = 0
-    accesses: tuple[Access, ...] = ()
+    accesses: tuple[Access, ...] = ()  # to chunks in the cache
+    kept: tuple[Access, ...] = ()  # to chunks that have a fixed place outside it
 
 
 @dataclass(frozen=True)
@@ -67,45 +77,70 @@ def accesses_of(operations: Iterable[Operation]) -> list[Access]:
     return [access for operation in operations for access in operation.accesses]
 
 
+@dataclass(frozen=True)
 class Scheduler:
-    """Makes the schedules of one run. `item_bytes` is the size of the compute dtype.
+    """Makes the schedules of one rank in one run."""
 
-    The inputs of the first `kept` saved stages, which wait longest, stay on the device and touch no chunk.
-    """
-
-    def __init__(
-        self, units: Sequence[UnitShape], *, chunk_bytes: int, item_bytes: int, tied: bool, kept: int = 0
-    ) -> None:
-        self.units = tuple(units)
-        self.chunk_bytes, self.item_bytes, self.tied = chunk_bytes, item_bytes, tied
-        self.head = len(units) - 1
-        self.lowest_trained = next(index for index, unit in enumerate(units) if unit.trained)
-        self.saved = range(max(1, self.lowest_trained), self.head - 1)  # the last layer's input stays where it is
-        self.kept = self.saved[:kept]
-        self._transfers: dict[tuple[Action, int], list[Operation]] = {}
+    units: Sequence[UnitShape]
+    chunk_bytes: int
+    item_bytes: int  # of the compute dtype
+    tied: bool
+    rank: int = 0
+    ranks: int = 1
+    held: int = 0  # so many of the last layers are not recomputed
+    memo_bytes: int = 0  # the most attention output that a layer keeps for backward in a step
+    kept: frozenset[Chunk] = field(default=frozenset(), repr=False)
+    _made: dict[tuple[Action, int], list[Operation]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def to_json(self) -> dict[str, Any]:
-        settings = {"chunk_bytes": self.chunk_bytes, "item_bytes": self.item_bytes, "tied": self.tied}
-        return settings | {"kept": len(self.kept), "units": [astuple(unit) for unit in self.units]}
+        settings = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        return settings | {"units": [astuple(unit) for unit in self.units], "kept": sorted(self.kept)}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Scheduler":
-        settings = {key: value for key, value in document.items() if key != "units"}
-        return cls([UnitShape(*unit) for unit in document["units"]], **settings)
+        kept = document["kept"] or []
+        units = [UnitShape(*unit) for unit in document["units"]]
+        settings = {key: value for key, value in document.items() if key not in ("units", "kept")}
+        return cls(units, kept=frozenset(Chunk(*chunk) for chunk in kept), **settings)
+
+    @property
+    def head(self) -> int:
+        return len(self.units) - 1
+
+    @cached_property
+    def lowest_trained(self) -> int:
+        return next(index for index, unit in enumerate(self.units) if unit.trained)
+
+    @property
+    def backward_layers(self) -> range:
+        return range(max(1, self.lowest_trained), self.head)
+
+    @cached_property
+    def rounds(self) -> list[dict[Span, Round]]:
+        """Of each unit."""
+        dealt = deal_tiles([unit.elements for unit in self.units], self.chunk_bytes // 2, self.ranks)
+        return [{each.span: each for each in rounds} for rounds in dealt]
 
     def units_of(self, stage: int) -> tuple[int, ...]:
         """The units in the stage's buffer, in order. A tied head borrows the embedding."""
         return (0, stage) if self.tied and stage == self.head else (stage,)
 
-    def step(self, activation_bytes: Sequence[int], *, update: bool) -> list[Operation]:
+    def step(self, activation_bytes: Sequence[int], *, update: bool, memo_bytes: int | None = None) -> list[Operation]:
         """Forward, head and backward, over micro-batches whose hidden states have these sizes."""
-        ends = list(accumulate(activation_bytes))
-        saves = {stage: self._activations(Action.SAVE, stage, ends[-1]) for stage in self.saved}
-        operations = self._forward(len(ends), update, saves)
+        ends, memo_bytes = list(accumulate(activation_bytes)), self.memo_bytes if memo_bytes is None else memo_bytes
+        # The last layer's input, and the memos of the last two, are still in place when backward begins.
+        saved, memos = self.backward_layers[: -max(1, self.held)], self.backward_layers[:-2]
+        saves = {stage: self._spill(Action.SAVE, stage, ends[-1]) for stage in saved}
+        for stage in memos:
+            saves[stage + 1] = self._spill(Action.SAVE_MEMO, stage, memo_bytes) + saves.get(stage + 1, [])
+        operations = self._forward(len(ends), update, saves, self.held)
         offload = self._finish(self.head, operations)
         for stage in range(self.head - 1, self.lowest_trained - 1, -1):
             transfers = offload + (self._load(stage - 1, update=False) if stage > self.lowest_trained else [])
-            restores = self._activations(Action.RESTORE, stage - 1, ends[-1]) if stage - 1 in saves else []
+            transfers += self._spill(Action.RESTORE_MEMO, stage - 1, memo_bytes) if stage - 1 in memos else []
+            restores = self._spill(Action.RESTORE, stage - 1, ends[-1]) if stage - 1 in saved else []
             restored = 0
             for micro_batch, share in enumerate(_deal(transfers, len(ends))):
                 # The next input overwrites this one, so a chunk comes back only once its micro-batches have begun.
@@ -117,7 +152,7 @@ class Scheduler:
         return operations + offload
 
     def evaluation(self, micro_batches: int, *, update: bool) -> list[Operation]:
-        return self._forward(micro_batches, update, {})
+        return self._forward(micro_batches, update, {}, held=0)
 
     def update(self) -> list[Operation]:
         """The pending update alone, in the order in which a forward pass applies it."""
@@ -128,25 +163,27 @@ class Scheduler:
             if operation.action is Action.UPDATE
         ]
 
-    def _forward(self, micro_batches: int, update: bool, saves: dict[int, list[Operation]]) -> list[Operation]:
+    def _forward(self, count: int, update: bool, saves: dict[int, list[Operation]], held: int) -> list[Operation]:
         operations = list(self._load(0, update))
         for stage in range(self.head):
+            action = Action.HOLD if stage >= self.head - held else Action.FORWARD
             transfers = saves.get(stage, []) + self._load(stage + 1, update)
-            for micro_batch, share in enumerate(_deal(transfers, micro_batches)):
-                operations += [Operation(Action.FORWARD, stage, micro_batch=micro_batch), *share]
-        return operations + [Operation(Action.HEAD, self.head, micro_batch=index) for index in range(micro_batches)]
+            for micro_batch, share in enumerate(_deal(transfers, count)):
+                operations += [Operation(action, stage, micro_batch=micro_batch), *share]
+        return operations + [Operation(Action.HEAD, self.head, micro_batch=index) for index in range(count)]
 
     def _load(self, stage: int, update: bool) -> list[Operation]:
         key = (Action.UPDATE if update else Action.LOAD, stage)
-        if key not in self._transfers:
-            self._transfers[key] = [
-                self._load_span(stage, unit, span, update and unit == stage)
-                for unit in self.units_of(stage)
-                for span in _cut(self.units[unit].elements, self.chunk_bytes // 2)
-            ]
-        return self._transfers[key]
+        if key not in self._made:
+            self._made[key] = operations = []
+            for unit in self.units_of(stage):
+                for each in self.rounds[unit].values():
+                    tiles = each.owned_by(self.rank)
+                    operations += [self._load_tile(stage, unit, tile, update and unit == stage) for tile in tiles]
+                    operations.append(Operation(Action.GATHER, stage, unit, each.span))
+        return self._made[key]
 
-    def _load_span(self, stage: int, index: int, span: Span, update: bool) -> Operation:
+    def _load_tile(self, stage: int, index: int, span: Span, update: bool) -> Operation:
         unit = self.units[index]
         update = update and bool(overlaps(unit.trained, *span))
         mode = Mode.UPDATE if update else Mode.READ
@@ -157,42 +194,54 @@ class Scheduler:
             accesses += self._accesses(unit, EXP_AVG, 4, span, mode)
             accesses += self._accesses(unit, EXP_AVG_SQ, 4, span, mode)
             accesses += self._accesses(unit, GRADIENT, self.item_bytes, span, Mode.CONSUME)
-        return Operation(Action.UPDATE if update else Action.LOAD, stage, index, span, accesses=accesses)
+        return self._transfer(Action.UPDATE if update else Action.LOAD, stage, index, span, accesses)
 
     def _finish(self, stage: int, operations: list[Operation]) -> list[Operation]:
         """Close the stage's gradient in `operations`, and return the transfers that take it away."""
         unit = self.units[stage]
         if unit.trained:
             operations.append(Operation(Action.FINISH, stage, stage))
-        if (Action.OFFLOAD, stage) not in self._transfers:
-            self._transfers[Action.OFFLOAD, stage] = [
-                Operation(Action.OFFLOAD, stage, stage, span, accesses=accesses)
-                for span in _cut(unit.elements, self.chunk_bytes // self.item_bytes)
+        if (Action.OFFLOAD, stage) not in self._made:
+            self._made[Action.OFFLOAD, stage] = [
+                self._transfer(Action.OFFLOAD, stage, stage, span, accesses)
+                for each in self.rounds[stage].values()
+                for start, stop in each.owned_by(self.rank)
+                for span in cut(stop, self.chunk_bytes // self.item_bytes, start)
                 if (accesses := self._accesses(unit, GRADIENT, self.item_bytes, span, Mode.CREATE))
             ]
-        return self._transfers[Action.OFFLOAD, stage]
+        return self._made[Action.OFFLOAD, stage]
 
     def _accesses(self, unit: UnitShape, plane: str, item_bytes: int, span: Span, mode: Mode) -> tuple[Access, ...]:
         """The plane's chunks over `span`. Moments and gradients have none where everything is frozen."""
         elements = self.chunk_bytes // item_bytes
         return tuple(
-            Access(Chunk(unit.name, plane, start // elements), mode, (stop - start) * item_bytes)
-            for start, stop in _cut(span[1], elements, span[0])
+            Access(Chunk(unit.name, plane, start // elements), mode, self._bytes((stop - start) * item_bytes))
+            for start, stop in cut(span[1], elements, span[0])
             if mode is Mode.READ or overlaps(unit.trained, start, stop)
         )
 
-    def _activations(self, action: Action, stage: int, nbytes: int) -> list[Operation]:
+    def _spill(self, action: Action, stage: int, nbytes: int) -> list[Operation]:
         """All micro-batches share one range of chunks, so that their number does not change the traffic."""
-        mode, kept = Mode.CREATE if action is Action.SAVE else Mode.CONSUME, stage in self.kept
-        return [
-            Operation(action, stage, span=(start, stop), accesses=() if kept else (Access(chunk, mode, stop - start),))
-            for start, stop in _cut(round_up(nbytes, ALIGNMENT), self.chunk_bytes)
-            for chunk in [Chunk(self.units[stage].name, ACTIVATION, start // self.chunk_bytes)]
-        ]
+        mode = Mode.CREATE if action in (Action.SAVE, Action.SAVE_MEMO) else Mode.CONSUME
+        name = self.units[stage].name + ("" if action in (Action.SAVE, Action.RESTORE) else " attention")
 
+        def move(number: int, size: int) -> Operation:
+            start, access = number * self.chunk_bytes, Access(Chunk(name, ACTIVATION, number), mode, size)
+            return self._transfer(action, stage, 0, (start, start + size), (access,))
 
-def _cut(stop: int, size: int, start: int = 0) -> list[Span]:
-    return [(low, min(low + size, stop)) for low in range(start, stop, size)]
+        whole, rest = divmod(round_up(nbytes, ALIGNMENT), self.chunk_bytes)
+        made = self._made.setdefault((action, stage), [])  # the whole chunks serve later steps too
+        made += [move(number, self.chunk_bytes) for number in range(len(made), whole)]
+        return made[:whole] + ([move(whole, rest)] if rest else [])
+
+    def _bytes(self, nbytes: int) -> int:
+        """One object for the size that nearly all of a million accesses have."""
+        return self.chunk_bytes if nbytes == self.chunk_bytes else nbytes
+
+    def _transfer(self, action: Action, stage: int, unit: int, span: Span, accesses: tuple[Access, ...]) -> Operation:
+        kept = tuple(access for access in accesses if access.chunk in self.kept)
+        cached = tuple(access for access in accesses if access not in kept) if kept else accesses
+        return Operation(action, stage, unit, span, 0, cached, kept)
 
 
 def _deal(operations: list[Operation], shares: int) -> list[list[Operation]]:

@@ -1,4 +1,4 @@
-"""All the device memory that outlives an operation. It is allocated once, and only `kept` may follow the depth."""
+"""All the device memory that outlives an operation. It is allocated once, and does not follow the depth."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatrain_tiered.chunks import ALIGNMENT, EXP_AVG, EXP_AVG_SQ, GRADIENT, ITEM_BYTES, REMAINDER, WEIGHT
+from megatrain_tiered.chunks import ALIGNMENT, EXP_AVG, EXP_AVG_SQ, GRADIENT, ITEM_BYTES, REMAINDER, WEIGHT, Span
 from megatrain_tiered.engine.lanes import Guarded
 from megatrain_tiered.model.units import UnitPlan
 from megatrain_tiered.quantities import round_up
@@ -21,6 +21,14 @@ class Placed(NamedTuple):
     values: torch.Tensor
     exact: dict[Tensor, torch.Tensor]
 
+    def exact_within(self, span: Span) -> dict[Span, torch.Tensor]:
+        parts = {}
+        for tensor, values in self.exact.items():
+            low, high = max(span[0], tensor.offset), min(span[1], tensor.padded_stop)
+            if low < high:
+                parts[low, high] = values[low - tensor.offset : high - tensor.offset]
+        return parts
+
 
 @dataclass(frozen=True)
 class BufferSizes:
@@ -28,27 +36,32 @@ class BufferSizes:
 
     weights: tuple[int, int]
     exact: int
-    accumulator: int
+    accumulators: tuple[int, ...]
     tied_accumulator: int
     hidden_bytes: int
-    kept: int
+    memo_bytes: int
+    workspace_bytes: int
     staged: int
     stagings: int
     item_bytes: int
 
     @classmethod
-    def of(cls, scheduler: Scheduler, *, step_bytes: int, overlapped: bool) -> "BufferSizes":
+    def of(cls, scheduler: Scheduler, *, step_bytes: int, workspace_bytes: int, overlapped: bool) -> "BufferSizes":
         units = scheduler.units
         stages = [[units[index] for index in scheduler.units_of(stage)] for stage in range(len(units))]
         elements = [sum(unit.elements for unit in stage) for stage in stages]
         trained = [unit.elements if unit.trained else 0 for unit in units]
+        tied = trained[0] if scheduler.tied else 0
+        turns = min(2, scheduler.ranks)  # the ranks sum one accumulator while the other fills
+        trained[0] -= tied
         return cls(
             weights=(max(elements[0::2]), max(elements[1::2])),
             exact=max(sum(stop - start for unit in stage for start, stop in unit.exact) for stage in stages),
-            accumulator=max(trained[1:] if scheduler.tied else trained),
-            tied_accumulator=trained[0] if scheduler.tied else 0,
+            accumulators=tuple(max(trained[turn::turns]) for turn in range(turns)),
+            tied_accumulator=tied,
             hidden_bytes=round_up(step_bytes, ALIGNMENT),
-            kept=len(scheduler.kept),
+            memo_bytes=round_up(scheduler.memo_bytes, ALIGNMENT),
+            workspace_bytes=workspace_bytes,
             staged=min(scheduler.chunk_bytes // 2, max(unit.elements for unit in units)),
             stagings=3 if overlapped else 1,  # one each on its way up, being updated, and on its way down
             item_bytes=scheduler.item_bytes,
@@ -57,8 +70,8 @@ class BufferSizes:
     @property
     def nbytes(self) -> int:
         staging_bytes = self.staged * (self.stagings * (sum(ITEM_BYTES.values()) + self.item_bytes) + 8)
-        fp32_elements = 2 * self.exact + self.accumulator + self.tied_accumulator
-        hidden_bytes = (2 + self.kept) * self.hidden_bytes
+        fp32_elements = 2 * self.exact + sum(self.accumulators) + self.tied_accumulator
+        hidden_bytes = 2 * (self.hidden_bytes + self.memo_bytes) + self.workspace_bytes
         return sum(self.weights) * self.item_bytes + 4 * fp32_elements + hidden_bytes + staging_bytes
 
 
@@ -68,12 +81,10 @@ class WeightBuffer(Guarded):
         self.values, self.exact = values, exact
 
 
-class HiddenBuffer(Guarded):
-    """The hidden states of all micro-batches at one boundary between stages, end to end."""
-
-    def __init__(self, data: torch.Tensor) -> None:
+class FlatBuffer(Guarded):
+    def __init__(self, values: torch.Tensor) -> None:
         super().__init__()
-        self.data = data
+        self.values = values
 
 
 class StagingBuffer(Guarded):
@@ -98,20 +109,22 @@ class Buffers:
 
         self.dtype, self._tied = dtype, scheduler.tied
         self.weights = [WeightBuffer(zeros(elements, dtype), zeros(sizes.exact)) for elements in sizes.weights]
-        self.hidden = [HiddenBuffer(zeros(sizes.hidden_bytes, torch.uint8)) for _ in range(2)]
-        self.kept = {stage: HiddenBuffer(zeros(sizes.hidden_bytes, torch.uint8)) for stage in scheduler.kept}
+        # These hold all micro-batches end to end: at a boundary between stages, and at the end of a layer's attention.
+        self.hidden = [FlatBuffer(zeros(sizes.hidden_bytes, torch.uint8)) for _ in range(2)]
+        self.memos = [FlatBuffer(zeros(sizes.memo_bytes, torch.uint8)) for _ in range(2)]
+        self.workspace = zeros(sizes.workspace_bytes, torch.uint8)  # a sliced layer's keys and values
         # A tied embedding gathers gradient at both ends of backward, so it cannot share the layers' accumulator.
-        self.accumulators = (zeros(sizes.accumulator), zeros(sizes.tied_accumulator))
+        self.accumulators = [FlatBuffer(zeros(elements)) for elements in (*sizes.accumulators, sizes.tied_accumulator)]
+        self.squared_norm = torch.zeros((), dtype=torch.float64, device=device)  # guarded by the accumulators
         dtypes = {WEIGHT: torch.int16, REMAINDER: torch.int16, EXP_AVG: torch.float32, EXP_AVG_SQ: torch.float32}
         self.stagings = [
             StagingBuffer({plane: zeros(sizes.staged, kind) for plane, kind in (dtypes | {GRADIENT: dtype}).items()})
             for _ in range(sizes.stagings)
         ]
-        self.master, self.gradient = zeros(sizes.staged), zeros(sizes.staged)  # only the update lane uses these
         self.placed = [self._place(stage, scheduler.units_of(stage), plans) for stage in range(len(plans))]
 
-    def accumulator(self, unit: int) -> torch.Tensor:
-        return self.accumulators[self._tied and unit == 0]
+    def accumulator(self, unit: int) -> FlatBuffer:
+        return self.accumulators[-1 if self._tied and unit == 0 else unit % (len(self.accumulators) - 1)]
 
     def _place(self, stage: int, units: tuple[int, ...], plans: Sequence[UnitPlan]) -> dict[int, Placed]:
         buffer = self.weights[stage % 2]

@@ -7,19 +7,33 @@ rewrites in place, while the other buffer holds the input of the layer being rec
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
 from megatrain_tiered.data.batches import MicroBatch
-from megatrain_tiered.engine.buffers import Buffers, HiddenBuffer
+from megatrain_tiered.engine.buffers import Buffers, FlatBuffer
+from megatrain_tiered.engine.kernels import Kernels
 from megatrain_tiered.engine.lanes import Lanes
+from megatrain_tiered.engine.weights import StageWeights
 from megatrain_tiered.model.attention import Documents
 from megatrain_tiered.model.loss import RouterLoss, head_loss
+from megatrain_tiered.model.slices import SlicedLayers
 from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
-from megatrain_tiered.model.units import UnitPlan
-from megatrain_tiered.optim.adamw import squared_norm
+from megatrain_tiered.ranks import Ranks
+
+# What a rank runs in a step that has no row for it: nothing but padding.
+_IDLE = MicroBatch(np.zeros((1, 2), np.int64), np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+class _Graph(NamedTuple):
+    """A layer's forward, ready for backward."""
+
+    hidden: torch.Tensor
+    output: torch.Tensor
+    router_sums: list[torch.Tensor]
 
 
 @dataclass
@@ -27,153 +41,176 @@ class _OnDevice:
     """A micro-batch for the length of a step."""
 
     input_ids: torch.Tensor
-    real: torch.Tensor
+    real: torch.Tensor  # 1 for each token and 0 for padding
     places: torch.Tensor
     targets: torch.Tensor
     documents: Documents | None
     first_token: int  # in the hidden buffers
+    memo: slice | None  # its bytes of the memo buffers, if it runs in slices
     calls: list[LayerCall] = field(default_factory=list)
+    held: dict[int, _Graph] = field(default_factory=dict)
 
 
+class StepShape(NamedTuple):
+    activation_bytes: list[int]  # of each micro-batch's hidden state
+    memo_bytes: int
+
+
+@dataclass(kw_only=True)
 class Compute:
-    def __init__(
-        self,
-        staged: StagedModel,
-        router: RouterLoss | None,
-        lanes: Lanes,
-        buffers: Buffers,
-        plans: Sequence[UnitPlan],
-        *,
-        slice_tokens: int,
-    ) -> None:
-        self._staged, self._router, self._lanes, self._buffers, self._plans = staged, router, lanes, buffers, plans
-        self._slice_tokens = slice_tokens
-        self._head = len(plans) - 1
-        self._gradients, self._inputs = buffers.hidden[(self._head - 1) % 2], buffers.hidden[self._head % 2]
+    staged: StagedModel
+    router: RouterLoss | None
+    sliced: SlicedLayers | None  # for the micro-batches that are longer than its slices
+    kernels: Kernels
+    weights: StageWeights
+    lanes: Lanes
+    buffers: Buffers
+    ranks: Ranks
+    labels: Sequence[str]  # of the stages
+    loss_slice_tokens: int
+
+    def __post_init__(self) -> None:
+        head, device = len(self.labels) - 1, self.lanes.device
+        self._gradients, self._inputs = self.buffers.hidden[(head - 1) % 2], self.buffers.hidden[head % 2]
         self._batches: list[_OnDevice] = []
-        self._bound: tuple[tuple[int, bool], Weights] | None = None
         self._seed: tuple[int, int] | None = None
         self._targets = 0
-        self._sums = torch.zeros(2, dtype=torch.float64, device=lanes.device)  # of the loss, and the squared norm
-        self._generator = (
-            torch.cuda.default_generators[lanes.device.index] if lanes.overlapped else torch.default_generator
-        )
+        self._loss = torch.zeros((), dtype=torch.float64, device=device)
+        on_gpu = device.type == "cuda"
+        self._generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
 
-    def begin(self, micro_batches: Sequence[MicroBatch], seed: tuple[int, int] | None) -> list[int]:
-        """Start a pass, which trains if it has a `seed`. Returns the bytes of each micro-batch's hidden state."""
-        self._seed, self._targets = seed, sum(len(batch.targets) for batch in micro_batches)
-        if self._staged.model.training != (seed is not None):
-            self._staged.model.train(seed is not None)
-        self._batches, first_token = [], 0
-        with self._lanes.compute.run("batch"):
-            for batch in micro_batches:
-                real = (np.arange(batch.input_ids.shape[1]) < batch.lengths[:, None]).astype(np.float32).ravel()
+    def begin(self, micro_batches: Sequence[MicroBatch], seed: tuple[int, int] | None) -> StepShape:
+        """Start a pass over this rank's micro-batches, which trains if it has a `seed`."""
+        self._seed = seed
+        self._targets = sum(self.ranks.gather(sum(len(batch.targets) for batch in micro_batches)))
+        if self.staged.model.training != (seed is not None):
+            self.staged.model.train(seed is not None)
+        self._batches, first_token, memo_bytes, device = [], 0, 0, self.lanes.device
+        with self.lanes.compute.run("batch", writes=self.buffers.accumulators):
+            for batch in micro_batches or [_IDLE]:
+                rows, length = batch.input_ids.shape
+                real = (np.arange(length) < batch.lengths[:, None]).astype(np.float32)
                 arrays = (batch.input_ids, real, batch.places, batch.targets)
-                input_ids, mask, places, targets = (torch.from_numpy(each).to(self._lanes.device) for each in arrays)
-                documents = Documents.of(batch.documents, self._lanes.device) if batch.documents else None
-                self._batches.append(_OnDevice(input_ids, mask, places, targets, documents, first_token))
+                input_ids, mask, places, targets = (torch.from_numpy(each).to(device) for each in arrays)
+                documents, memo = Documents.of(batch.documents, device) if batch.documents else None, None
+                if self.sliced and length > self.sliced.slice_tokens:
+                    memo = slice(memo_bytes, memo_bytes := memo_bytes + self.sliced.memo_bytes(rows, length))
+                self._batches.append(_OnDevice(input_ids, mask, places, targets, documents, first_token, memo))
                 first_token += batch.input_ids.size
-            for tensor in (self._sums, *self._buffers.accumulators):
+            for tensor in (self._loss, self.buffers.squared_norm, *(each.values for each in self.buffers.accumulators)):
                 tensor.zero_()
-        if self._router:
-            self._router.reset()
-        return [batch.input_ids.size * self._staged.width * self._buffers.dtype.itemsize for batch in micro_batches]
+        if self.router:
+            self.router.reset()
+        token_bytes = self.staged.width * self.buffers.dtype.itemsize
+        return StepShape([batch.real.numel() * token_bytes for batch in self._batches], memo_bytes)
 
     def end(self) -> tuple[float, float]:
-        """Wait for the pass. Returns the mean loss of its target tokens, and the norm of the gradient."""
-        self._lanes.synchronize()
-        loss, squares = self._sums.tolist()
-        self._batches, self._bound = [], None
-        return loss / self._targets + (self._router.total().item() if self._router else 0.0), squares**0.5
+        """Wait for the pass. Returns the mean loss of all ranks' target tokens, and the norm of the gradient."""
+        self.lanes.synchronize()
+        sums = self.ranks.gather([self._loss.item(), self.buffers.squared_norm.item()])
+        loss, squares = map(sum, zip(*sums, strict=True))
+        self.release()
+        return loss / self._targets + (self.router.total().item() if self.router else 0.0), squares**0.5
 
-    @torch.no_grad()
-    def forward(self, stage: int, index: int) -> None:
-        batch, buffers = self._batches[index], self._buffers
-        source, target = buffers.hidden[(stage - 1) % 2], buffers.hidden[stage % 2]
-        with self._lanes.compute.run(self._label(stage), reads=[buffers.weights[stage % 2], source], writes=[target]):
-            weights = self._prepare(stage, index, trains=False)
+    def release(self) -> None:
+        """Let go of a pass, whether or not it ended."""
+        self._batches = []
+        self.weights.release()
+
+    def forward(self, stage: int, index: int, *, hold: bool = False) -> None:
+        batch, buffers, turn = self._batches[index], self.buffers, stage % 2
+        source, target, memo = buffers.hidden[1 - turn], buffers.hidden[turn], buffers.memos[turn]
+        hidden, output = self._hidden(source, batch), self._hidden(target, batch)
+        with self.lanes.compute.run(self.labels[stage], reads=[buffers.weights[turn], source], writes=[target, memo]):
+            self._reseed(stage, index)
             if stage == 0:
-                output, batch.calls = self._staged.embed(weights, batch.input_ids, batch.documents)
+                weights = self.weights.bind(stage, trains=False)
+                embedded, batch.calls = self.staged.embed(weights, batch.input_ids, batch.documents)
+                output.copy_(embedded)
+            elif self.sliced and batch.memo:
+                self.sliced.forward(
+                    *(stage - 1, self.weights.bind(stage, trains=False), hidden, batch.calls[stage - 1], output),
+                    memo.values[batch.memo] if self._seed else None,
+                    seed=partial(self._reseed, stage, index),
+                    each=lambda tokens: self.router and self.router.count(batch.real[:, tokens].flatten()),
+                )
             else:
-                output = self._staged.layer(stage - 1, weights, self._hidden(source, batch), batch.calls[stage - 1])
-                if self._router:
-                    self._router.count(batch.real)
-            self._hidden(target, batch).copy_(output)
+                # A compiled layer rounds alike in forward and in recompute only if both run the same kernels.
+                recorded = hold or (self.kernels.compiled and self._seed is not None)
+                hidden = hidden.clone() if hold or self.kernels.compiled else hidden
+                with torch.set_grad_enabled(recorded):
+                    result = self._layer(stage, batch, self.weights.bind(stage, trains=recorded), hidden)
+                    sums = self.router.count(batch.real.flatten()) if self.router else []
+                output.copy_(result.detach())
+                if hold:
+                    batch.held[stage] = _Graph(hidden, result, sums)
 
     def head(self, stage: int, index: int) -> None:
         batch, trains = self._batches[index], self._seed is not None
-        with self._lanes.compute.run("head", reads=[self._buffers.weights[stage % 2]], writes=[self._gradients]):
-            self._sums[0] += head_loss(
-                self._staged,
-                self._prepare(stage, index, trains=trains),
+        writes = [self._gradients, self.buffers.accumulator(stage), self.buffers.accumulators[-1]]
+        with self.lanes.compute.run("head", reads=[self.buffers.weights[stage % 2]], writes=writes):
+            if self.router and index == 0:
+                self.router.share(self.ranks)
+            self._reseed(stage, index)
+            self._loss += head_loss(
+                self.staged,
+                self.weights.bind(stage, trains=trains),
                 self._hidden(self._gradients, batch).flatten(0, 1),
                 batch.places,
                 batch.targets,
-                slice_tokens=self._slice_tokens,
+                slice_tokens=self.loss_slice_tokens,
                 scale=1 / self._targets if trains else None,
+                criterion=self.kernels.criterion,
             )
 
     @torch.enable_grad()
     def backward(self, stage: int, index: int) -> None:
-        batch, label = self._batches[index], f"{self._label(stage)} backward"
-        lane, reads = self._lanes.compute, [self._buffers.weights[stage % 2]]
-        gradient = self._hidden(self._gradients, batch)
-        if stage == 0:
-            with lane.run(label, reads=[*reads, self._gradients]):
-                weights = self._prepare(stage, index, trains=True)
-                output, _ = self._staged.embed(weights, batch.input_ids, batch.documents)
+        batch, buffers, label = self._batches[index], self.buffers, f"{self.labels[stage]} backward"
+        gradient, graph, memo = (
+            self._hidden(self._gradients, batch),
+            batch.held.pop(stage, None),
+            buffers.memos[stage % 2],
+        )
+        if stage and not graph:
+            with self.lanes.compute.run(label, reads=[self._inputs]):  # a copy, so that the next input can arrive
+                hidden = self._hidden(self._inputs, batch).clone()
+        reads, writes = [buffers.weights[stage % 2], memo], [self._gradients, buffers.accumulator(stage)]
+        with self.lanes.compute.run(label, reads=reads, writes=writes):
+            weights, router = self.weights.bind(stage, trains=True, recomputes=True), self.router
+            self._reseed(stage, index)
+            if stage == 0:
+                output, _ = self.staged.embed(weights, batch.input_ids, batch.documents)
                 if output.requires_grad:
                     output.backward(gradient)
-            return
-        with lane.run(label, reads=[self._inputs]):  # a copy, so that the next input can arrive during the compute
-            hidden = self._hidden(self._inputs, batch).clone().requires_grad_()
-        with lane.run(label, reads=reads, writes=[self._gradients]):
-            weights = self._prepare(stage, index, trains=True)
-            output = self._staged.layer(stage - 1, weights, hidden, batch.calls[stage - 1])
-            terms = self._router.terms(batch.real) if self._router else []
-            torch.autograd.backward([output, *terms], [gradient, *map(torch.ones_like, terms)])
-            assert hidden.grad is not None
-            gradient.copy_(hidden.grad)
+            elif self.sliced and batch.memo:
+                self.sliced.backward(
+                    *(stage - 1, weights, hidden, batch.calls[stage - 1], gradient, memo.values[batch.memo]),
+                    seed=partial(self._reseed, stage, index),
+                    terms=lambda tokens: router.terms(batch.real[:, tokens].flatten()) if router else [],
+                )
+            elif graph:
+                _propagate(graph.hidden, graph.output, router.weigh(graph.router_sums) if router else [], gradient)
+            else:
+                output = self._layer(stage, batch, weights, hidden)
+                _propagate(hidden, output, router.terms(batch.real.flatten()) if router else [], gradient)
 
-    def finish(self, stage: int) -> None:
-        buffer, elements = self._buffers.weights[stage % 2], self._plans[stage].unit.elements
-        with self._lanes.compute.run(f"{self._label(stage)} gradient", writes=[buffer]):
-            accumulator = self._buffers.accumulator(stage)[:elements]
-            self._sums[1] += squared_norm(accumulator)
-            buffer.values[:elements].copy_(accumulator)
-            accumulator.zero_()
+    def _layer(self, stage: int, batch: _OnDevice, weights: Weights, hidden: torch.Tensor) -> torch.Tensor:
+        hidden.requires_grad_(torch.is_grad_enabled())
+        return self.staged.layer(stage - 1, weights, hidden, batch.calls[stage - 1], self.kernels.run_layer)
 
-    def _label(self, stage: int) -> str:
-        return self._plans[stage].unit.name
-
-    def _hidden(self, buffer: HiddenBuffer, batch: _OnDevice) -> torch.Tensor:
-        width = self._staged.width
-        flat = buffer.data.view(self._buffers.dtype).narrow(0, batch.first_token * width, batch.real.numel() * width)
+    def _hidden(self, buffer: FlatBuffer, batch: _OnDevice) -> torch.Tensor:
+        width = self.staged.width
+        flat = buffer.values.view(self.buffers.dtype).narrow(0, batch.first_token * width, batch.real.numel() * width)
         return flat.view(*batch.input_ids.shape, width)
 
-    def _prepare(self, stage: int, index: int, *, trains: bool) -> Weights:
-        """Seed dropout alike for forward and recompute, and return views of the stage's weights."""
-        self._generator.manual_seed(xxhash.xxh3_64_intdigest(repr((self._seed, stage, index)).encode()))
-        if self._bound is None or self._bound[0] != (stage, trains):
-            self._bound = (stage, trains), self._views(stage, trains)
-        return self._bound[1]
-
-    def _views(self, stage: int, trains: bool) -> Weights:
-        weights: dict[str, torch.Tensor] = {}
-        for unit, placed in self._buffers.placed[stage].items():
-            plan = self._plans[unit]
-            for tensor in plan.unit.tensors:
-                values = placed.exact[tensor] if tensor in placed.exact else placed.values[tensor.offset :]
-                view = values[: tensor.elements].view(tensor.shape).detach()
-                if trains and tensor.name not in plan.frozen:
-                    total = self._buffers.accumulator(unit).narrow(0, tensor.offset, tensor.elements).view(tensor.shape)
-                    view.requires_grad_().register_post_accumulate_grad_hook(partial(_accumulate, total))
-                weights |= dict.fromkeys((tensor.name, *tensor.aliases), view)
-        return weights
+    def _reseed(self, *place: int) -> None:
+        """Seed dropout alike for forward and recompute."""
+        key = repr((self._seed, *place)).encode()
+        self._generator.manual_seed(xxhash.xxh3_64_intdigest(key, seed=self.ranks.rank))
 
 
-def _accumulate(total: torch.Tensor, weight: torch.Tensor) -> None:
-    """Add in fp32 and let go at once, so that a stage's gradients never exist all together in the compute dtype."""
-    assert weight.grad is not None
-    total.add_(weight.grad)
-    weight.grad = None
+def _propagate(hidden: torch.Tensor, output: torch.Tensor, losses: list[torch.Tensor], gradient: torch.Tensor) -> None:
+    """Turn the `gradient` of the output into that of `hidden`."""
+    torch.autograd.backward([output, *losses], [gradient, *map(torch.ones_like, losses)])
+    assert hidden.grad is not None
+    gradient.copy_(hidden.grad)

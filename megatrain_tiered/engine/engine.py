@@ -1,6 +1,8 @@
 """Runs schedules. The host only issues work, in the schedule's order; it blocks for late chunks and at a pass's end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,10 +10,13 @@ import torch
 from megatrain_tiered.cache.chunk_cache import ChunkCache
 from megatrain_tiered.counters import Interval, Traffic
 from megatrain_tiered.data.batches import MicroBatch
-from megatrain_tiered.engine.compute import Compute
+from megatrain_tiered.engine.compute import Compute, StepShape
+from megatrain_tiered.engine.exchange import Exchange
 from megatrain_tiered.engine.lanes import Lanes
+from megatrain_tiered.engine.tier import Tier
 from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.optim.adamw import Update
+from megatrain_tiered.ranks import Ranks
 from megatrain_tiered.schedule import Action, Operation, Scheduler, accesses_of
 
 
@@ -24,75 +29,101 @@ class StepResult(NamedTuple):
     grad_norm: float
 
 
+@dataclass(kw_only=True)
 class Engine:
-    """A step leaves its gradient in the cache. `defer` decides the update, which the next pass applies on its way."""
+    """A step leaves its gradient in the cache. `defer` decides the update, which the next pass applies on its way.
 
-    def __init__(
-        self, scheduler: Scheduler, lanes: Lanes, compute: Compute, transfers: Transfers, cache: ChunkCache
-    ) -> None:
-        self._scheduler, self._lanes, self._compute, self._cache = scheduler, lanes, compute, cache
-        self._transfers = transfers
+    Every rank makes the same calls, each with its own micro-batches, and gets the same results.
+    """
+
+    scheduler: Scheduler
+    lanes: Lanes
+    compute: Compute
+    transfers: Transfers
+    exchange: Exchange
+    cache: ChunkCache
+    tier: Tier
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        self.should_stop: Callable[[], bool] = lambda: False
         self._pending: Update | None = None
         self._applied = 0  # operations of the pending update that have run
-        self._shape: Sequence[int] = [1]
-        self.should_stop: Callable[[], bool] = lambda: False
+        self._shape = StepShape([1], 0)
+        self._passes: dict[Action, Callable[[int, int], None]] = {
+            Action.FORWARD: self.compute.forward,
+            Action.HOLD: partial(self.compute.forward, hold=True),
+            Action.HEAD: self.compute.head,
+            Action.BACKWARD: self.compute.backward,
+        }
+        self._exchanges = {Action.GATHER: self.exchange.gather, Action.FINISH: self.exchange.finish}
+        self._moves = {
+            Action.LOAD: self.transfers.load,
+            Action.OFFLOAD: self.transfers.offload,
+            **dict.fromkeys((Action.SAVE, Action.RESTORE, Action.SAVE_MEMO, Action.RESTORE_MEMO), self.transfers.spill),
+            **dict.fromkeys((Action.FILL, Action.DRAIN), self.transfers.move),
+        }
 
     def step(self, micro_batches: Sequence[MicroBatch], *, seed: int, step: int) -> StepResult:
-        self._shape = self._compute.begin(micro_batches, (seed, step))
-        steady = self._scheduler.step(self._shape, update=True)
-        self._run(steady if self._pending else self._scheduler.step(self._shape, update=False), steady)
-        return StepResult(*self._compute.end())
+        self._shape = self.compute.begin(micro_batches, (seed, step))
+        steady = self._step(update=True)
+        self._run(self.tier.fills(steady) + (steady if self._pending else self._step(update=False)), steady)
+        return StepResult(*self.compute.end())
 
     def defer(self, update: Update) -> None:
         self._pending, self._applied = update, 0
 
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> float:
-        """The mean loss of the target tokens, with the pending update applied."""
-        self._compute.begin(micro_batches, None)
-        self._run(self._scheduler.evaluation(len(micro_batches), update=self._pending is not None))
-        return self._compute.end()[0]
+        """The mean loss of the target tokens, with the pending update applied. A step must have come before."""
+        count = len(self.compute.begin(micro_batches, None).activation_bytes)
+        self._run(self.scheduler.evaluation(count, update=self._pending is not None), self._step(update=False))
+        return self.compute.end()[0]
 
     def settle(self) -> None:
         """Apply what is left of the pending update, and write every changed chunk to the disk."""
-        self._run(self._scheduler.update()[self._applied :] if self._pending else [], interruptible=False)
-        self._cache.flush()
+        self.compute.release()
+        operations = self.scheduler.update()[self._applied :] if self._pending else []
+        self._run(operations + self.tier.drains(operations), self._step(update=False), interruptible=False)
+        self.cache.flush()
 
     def take_counters(self) -> tuple[Traffic, list[Interval]]:
-        traffic, intervals = self._cache.take_counters()
-        return traffic, intervals + self._lanes.take_intervals()
+        traffic, intervals = self.cache.take_counters()
+        self.tier.add_hits(traffic)
+        return traffic, intervals + self.lanes.take_intervals()
 
-    def _run(
-        self, operations: list[Operation], forecast: list[Operation] | None = None, *, interruptible: bool = True
-    ) -> None:
-        compute, transfers = self._compute, self._transfers
-        passes = {Action.FORWARD: compute.forward, Action.HEAD: compute.head, Action.BACKWARD: compute.backward}
-        moves = {
-            Action.LOAD: transfers.load,
-            Action.OFFLOAD: transfers.offload,
-            Action.SAVE: transfers.save,
-            Action.RESTORE: transfers.restore,
-        }
-        self._cache.plan(
-            accesses_of(operations), accesses_of(forecast or self._scheduler.step(self._shape, update=False))
-        )
-        devices = [self._lanes.device] if self._lanes.overlapped else []
-        with torch.random.fork_rng(devices):
+    def _step(self, *, update: bool) -> list[Operation]:
+        return self.scheduler.step(self._shape.activation_bytes, update=update, memo_bytes=self._shape.memo_bytes)
+
+    def _run(self, operations: list[Operation], forecast: list[Operation], *, interruptible: bool = True) -> None:
+        self.cache.plan(accesses_of(operations), accesses_of(forecast))
+        device = self.lanes.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             for operation in operations:
-                if interruptible and self.should_stop():
+                if interruptible and self._may_stop_at(operation) and self.ranks.any(self.should_stop()):
                     raise Interrupted
-                self._cache.raise_failure()
-                if operation.action in passes:
+                self.cache.raise_failure()
+                if operation.action in self._passes:
                     assert operation.stage is not None
-                    passes[operation.action](operation.stage, operation.micro_batch)
-                elif operation.action is Action.FINISH:
-                    compute.finish(operation.unit)
+                    self._passes[operation.action](operation.stage, operation.micro_batch)
+                elif operation.action in self._exchanges:
+                    self._exchanges[operation.action](operation)
                 else:
-                    leases = self._cache.acquire(count := len(operation.accesses))
-                    if operation.action is Action.UPDATE:
-                        assert self._pending is not None
-                        fence = transfers.update(operation, leases, self._pending)
-                        self._applied += 1
-                    else:
-                        fence = moves[operation.action](operation, leases)
-                    self._cache.release(count, fence)
+                    self._move(operation)
         self._pending = None
+
+    def _may_stop_at(self, operation: Operation) -> bool:
+        """Several ranks must stop at the same place, and all have each unit's first gather."""
+        return self.ranks.size == 1 or (operation.action is Action.GATHER and operation.span[0] == 0)
+
+    def _move(self, operation: Operation) -> None:
+        count = len(operation.accesses)
+        leases = (self.cache.acquire(count) if count else []) + self.tier.acquire(operation)
+        if operation.action is Action.UPDATE:
+            assert self._pending is not None
+            fence = self.transfers.update(operation, leases, self._pending)
+            self._applied += 1
+        else:
+            fence = self._moves[operation.action](operation, leases)
+        if count:
+            self.cache.release(count, fence)
+        self.tier.release(operation, fence)

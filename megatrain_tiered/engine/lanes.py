@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megatrain_tiered.counters import COMPUTE, DOWNLOAD, RESTORE, SAVE, UPDATE, UPLOAD, Interval
+from megatrain_tiered.counters import COMPUTE, DOWNLOAD, EXCHANGE, RESTORE, SAVE, UPDATE, UPLOAD, Interval
 
 
 class Guarded:
@@ -66,8 +66,8 @@ class Lane:
 
 @cache  # cuBLAS keeps a workspace for every stream that it has seen, so all runs of a process share the same ones
 def _stream(name: str, device: torch.device) -> torch.cuda.Stream:
-    # The update's short kernels pace the copies, so they must not queue behind a layer's long ones.
-    return torch.cuda.Stream(device, priority=-1 if name == UPDATE else 0)
+    # Short kernels on these two pace the copies, so they must not queue behind a layer's long ones.
+    return torch.cuda.Stream(device, priority=-1 if name in (UPDATE, EXCHANGE) else 0)
 
 
 class _CudaLane(Lane):
@@ -91,9 +91,9 @@ class Lanes:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.overlapped = device, device.type == "cuda"
-        names = (COMPUTE, UPDATE, UPLOAD, DOWNLOAD, SAVE, RESTORE)
+        names = (COMPUTE, UPDATE, UPLOAD, DOWNLOAD, SAVE, RESTORE, EXCHANGE)
         self._all = [_CudaLane(name, device) if self.overlapped else Lane(name) for name in names]
-        self.compute, self.update, self.upload, self.download, self.save, self.restore = self._all
+        self.compute, self.update, self.upload, self.download, self.save, self.restore, self.exchange = self._all
 
     def synchronize(self) -> None:
         if self.overlapped:

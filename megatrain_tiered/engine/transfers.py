@@ -1,4 +1,4 @@
-"""The operations that move data between the host cache and the device, the optimizer's update among them."""
+"""The operations that move data between the cache and the device's buffers, the optimizer's update among them."""
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
@@ -6,20 +6,31 @@ from itertools import cycle
 import torch
 
 from megatrain_tiered.cache.chunk_cache import Fence, Lease
-from megatrain_tiered.chunks import EXP_AVG, EXP_AVG_SQ, GRADIENT, REMAINDER, WEIGHT, Mode, Span
-from megatrain_tiered.engine.buffers import Buffers, HiddenBuffer, Placed, StagingBuffer
+from megatrain_tiered.chunks import REMAINDER, WEIGHT, Mode
+from megatrain_tiered.engine.buffers import Buffers, StagingBuffer
 from megatrain_tiered.engine.lanes import Guarded, Lane, Lanes
 from megatrain_tiered.model.units import UnitPlan
-from megatrain_tiered.optim import adamw, master
-from megatrain_tiered.schedule import Operation
+from megatrain_tiered.optim import master
+from megatrain_tiered.optim.adamw import AdamW, CompiledAdamW, Segment, Update
+from megatrain_tiered.schedule import Action, Operation
 
 
 class Transfers:
-    """Each method issues one operation, and returns the event after which its chunks' slots are no longer in use."""
+    """Each method issues one operation, and returns the event after which its chunks' slots are no longer in use.
 
-    def __init__(self, lanes: Lanes, buffers: Buffers, plans: Sequence[UnitPlan], chunk_bytes: int) -> None:
+    A lease may be on host memory or on the device's.
+    """
+
+    def __init__(
+        self,
+        lanes: Lanes,
+        buffers: Buffers,
+        plans: Sequence[UnitPlan],
+        chunk_bytes: int,
+        optimizer: AdamW | CompiledAdamW,
+    ) -> None:
         self._lanes, self._buffers, self._plans, self._chunk_bytes = lanes, buffers, plans, chunk_bytes
-        self._stagings = cycle(buffers.stagings)
+        self._optimizer, self._stagings = optimizer, cycle(buffers.stagings)
 
     def load(self, operation: Operation, leases: list[Lease]) -> Fence:
         assert operation.stage is not None
@@ -29,14 +40,13 @@ class Transfers:
             return self._copy(self._lanes.upload, label, leases, lambda lease: target, buffer, to_device=True)
         staging, fence = self._stage(operation, leases)
         with self._lanes.update.run(label, reads=[staging], writes=[buffer]):
-            self._deliver_exact(operation, self._join(operation.span, staging))
-            self._deliver_rounded(operation, staging)
+            self._deliver(operation, staging)
         return fence
 
-    def update(self, operation: Operation, leases: list[Lease], update: adamw.Update) -> Fence:
+    def update(self, operation: Operation, leases: list[Lease], update: Update) -> Fence:
         (start, stop), label = operation.span, self._label(operation)
         segments = [
-            adamw.Segment(max(low, start) - start, min(high, stop) - start, decays)
+            Segment(max(low, start) - start, min(high, stop) - start, decays)
             for low, high, decays in self._plans[operation.unit].segments
             if low < stop and high > start
         ]
@@ -44,12 +54,9 @@ class Transfers:
         planes = {plane: values[: stop - start] for plane, values in staging.planes.items()}
         targets = [] if operation.stage is None else [self._buffers.weights[operation.stage % 2]]
         with self._lanes.update.run(label, writes=[staging, *targets]):
-            masters = self._join(operation.span, staging)
-            gradient = self._buffers.gradient[: stop - start].copy_(planes[GRADIENT])
-            adamw.apply(update, segments, masters, gradient, planes[EXP_AVG], planes[EXP_AVG_SQ])
-            self._deliver_exact(operation, masters)
-            master.split(masters, planes[WEIGHT], planes[REMAINDER])
-            self._deliver_rounded(operation, staging)
+            self._optimizer.apply(update, segments, planes)
+            if targets:
+                self._deliver(operation, staging)
         changed = [lease for lease in leases if lease.access.mode is Mode.UPDATE]
         return self._copy(self._lanes.download, label, changed, self._in(staging, start), staging, to_device=False)
 
@@ -58,26 +65,25 @@ class Transfers:
         source, label = buffer.values[slice(*operation.span)], f"{self._label(operation)} gradient"
         return self._copy(self._lanes.download, label, leases, lambda lease: source, buffer, to_device=False)
 
-    def save(self, operation: Operation, leases: list[Lease]) -> Fence:
+    def spill(self, operation: Operation, leases: list[Lease]) -> Fence:
+        """Save or restore a chunk of activations."""
         assert operation.stage is not None
-        buffer = self._buffers.hidden[(operation.stage - 1) % 2]
-        if not leases:
-            return self._on_device(self._lanes.save, operation, buffer, self._buffers.kept[operation.stage])
-        source, label = buffer.data[slice(*operation.span)], leases[0].access.chunk.unit
-        return self._copy(self._lanes.save, label, leases, lambda lease: source, buffer, to_device=False)
+        if operation.action is Action.SAVE:
+            buffer = self._buffers.hidden[(operation.stage - 1) % 2]
+        elif operation.action is Action.RESTORE:
+            buffer = self._buffers.hidden[(len(self._plans) - 1) % 2]  # where the last layer's input was left
+        else:
+            buffer = self._buffers.memos[operation.stage % 2]
+        (chunk, mode, _), part = leases[0].access, buffer.values[slice(*operation.span)]
+        lane = self._lanes.save if mode is Mode.CREATE else self._lanes.restore
+        return self._copy(lane, chunk.unit, leases, lambda lease: part, buffer, to_device=mode is not Mode.CREATE)
 
-    def restore(self, operation: Operation, leases: list[Lease]) -> Fence:
-        buffer = self._buffers.hidden[(len(self._plans) - 1) % 2]  # where the last layer's input was left
-        if not leases:
-            assert operation.stage is not None
-            return self._on_device(self._lanes.restore, operation, self._buffers.kept[operation.stage], buffer)
-        target, label = buffer.data[slice(*operation.span)], leases[0].access.chunk.unit
-        return self._copy(self._lanes.restore, label, leases, lambda lease: target, buffer, to_device=True)
-
-    @staticmethod
-    def _on_device(lane: Lane, operation: Operation, source: HiddenBuffer, target: HiddenBuffer) -> Fence:
-        with lane.run("kept on the device", reads=[source], writes=[target]):
-            target.data[slice(*operation.span)].copy_(source.data[slice(*operation.span)])
+    def move(self, operation: Operation, leases: list[Lease]) -> Fence:
+        """Fill or drain a chunk of the tier."""
+        fills = operation.action is Action.FILL
+        (source, target), lane = (leases, self._lanes.upload) if fills else (leases[::-1], self._lanes.download)
+        with lane.run(source.access.chunk.unit, after=[source.fence, target.fence]):
+            target.data.copy_(source.data, non_blocking=True)
         return lane.last
 
     def _stage(self, operation: Operation, leases: list[Lease]) -> tuple[StagingBuffer, Fence]:
@@ -96,31 +102,18 @@ class Transfers:
 
         return place
 
-    def _join(self, span: Span, staging: StagingBuffer) -> torch.Tensor:
-        size = span[1] - span[0]
-        masters = self._buffers.master[:size]
-        master.join(staging.planes[WEIGHT][:size], staging.planes[REMAINDER][:size], masters)
-        return masters
-
-    def _deliver_exact(self, operation: Operation, masters: torch.Tensor) -> None:
-        """Hand the stage whatever it computes with in fp32."""
-        if (placed := self._placed(operation)) is None:
-            return
-        start, stop = operation.span
+    def _deliver(self, operation: Operation, staging: StagingBuffer) -> None:
+        """Hand the stage the tile's weights, in the dtypes that it computes with."""
+        assert operation.stage is not None
+        placed, (start, stop) = self._buffers.placed[operation.stage][operation.unit], operation.span
+        weight, remainder = staging.planes[WEIGHT], staging.planes[REMAINDER]
+        in_fp32 = placed.exact_within(operation.span)
         if placed.values.dtype == torch.float32:
-            placed.values[start:stop].copy_(masters)
-        for tensor, values in placed.exact.items():
-            low, high = max(start, tensor.offset), min(stop, tensor.padded_stop)
-            if low < high:
-                values[low - tensor.offset : high - tensor.offset].copy_(masters[low - start : high - start])
-
-    def _deliver_rounded(self, operation: Operation, staging: StagingBuffer) -> None:
-        placed, (start, stop) = self._placed(operation), operation.span
-        if placed is not None and placed.values.dtype == torch.bfloat16:
-            placed.values[start:stop].view(torch.int16).copy_(staging.planes[WEIGHT][: stop - start])
-
-    def _placed(self, operation: Operation) -> Placed | None:
-        return None if operation.stage is None else self._buffers.placed[operation.stage][operation.unit]
+            in_fp32[start, stop] = placed.values[start:stop]
+        else:
+            placed.values[start:stop].view(torch.int16).copy_(weight[: stop - start])
+        for (low, high), values in in_fp32.items():
+            master.join(weight[low - start : high - start], remainder[low - start : high - start], values)
 
     def _label(self, operation: Operation) -> str:
         return self._plans[operation.unit].unit.name

@@ -1,11 +1,19 @@
 """The loss: cross-entropy in slices of tokens, so that the full logits never exist, and the router loss of an MoE."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
 
 from megatrain_tiered.model.stages import StagedModel, Weights
+from megatrain_tiered.ranks import Ranks
+
+Criterion = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(logits.float(), targets, reduction="sum")
 
 
 def head_loss(
@@ -17,6 +25,7 @@ def head_loss(
     *,
     slice_tokens: int,
     scale: float | None,
+    criterion: Criterion,
 ) -> torch.Tensor:
     """The summed loss of predicting `targets` from the rows `places` of `hidden`, which is (tokens, width).
 
@@ -30,7 +39,7 @@ def head_loss(
         part = slice(start, start + slice_tokens)
         inputs = selected[part].detach().requires_grad_(scale is not None)
         with torch.set_grad_enabled(scale is not None):
-            loss = cross_entropy(staged.logits(weights, inputs).float(), targets[part], reduction="sum")
+            loss = criterion(staged.logits(weights, inputs), targets[part])
             if scale is not None:
                 (loss * scale).backward()
                 assert inputs.grad is not None
@@ -71,18 +80,30 @@ class RouterLoss:
         self._logits.clear()
         self._chosen = self._probability = self._rows = torch.zeros(())
 
-    def count(self, real: torch.Tensor) -> None:
-        """After a layer's forward. `real` is 1 for each token and 0 for padding."""
+    def count(self, real: torch.Tensor) -> list[torch.Tensor]:
+        """After a layer's forward. `real` is 1 for each token and 0 for padding. The result is for `weigh`."""
+        sums = []
         for probabilities in self._take():
             chosen = torch.zeros_like(probabilities, dtype=torch.float32)
             chosen.scatter_(1, probabilities.topk(self._top_k).indices, 1.0)
+            sums.append(real @ probabilities.float())
             self._chosen = self._chosen + real @ chosen
-            self._probability = self._probability + real @ probabilities.float()
+            self._probability = self._probability + sums[-1].detach()
             self._rows = self._rows + real.sum()
+        return sums
+
+    def share(self, ranks: Ranks) -> None:
+        """Once forward has ended: make the counts those of all ranks."""
+        for counts in (self._chosen, self._probability, self._rows) if self._chosen.ndim else ():
+            ranks.all_reduce(counts)
+
+    def weigh(self, sums: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A layer's part of the loss, to run backward on."""
+        return [self._loss(each) for each in sums]
 
     def terms(self, real: torch.Tensor) -> list[torch.Tensor]:
-        """After a layer's recompute: its part of the loss, to run backward on."""
-        return [self._loss(real @ probabilities.float()) for probabilities in self._take()]
+        """The same, after a layer's recompute."""
+        return self.weigh([real @ probabilities.float() for probabilities in self._take()])
 
     def total(self) -> torch.Tensor:
         return self._loss(self._probability) if self._chosen.ndim else torch.zeros(())

@@ -17,6 +17,7 @@ import torch
 
 from megatrain_tiered.errors import ModelError
 from megatrain_tiered.model.attention import Documents
+from megatrain_tiered.model.linear import reroute
 from megatrain_tiered.model.skeleton import find_layers
 
 Weights = Mapping[str, torch.Tensor]
@@ -25,6 +26,13 @@ Weights = Mapping[str, torch.Tensor]
 class LayerCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+LayerRunner = Callable[[torch.nn.Module, torch.Tensor, LayerCall], Any]
+
+
+def run_layer(layer: torch.nn.Module, hidden: torch.Tensor, call: LayerCall) -> Any:
+    return type(layer).forward(layer, hidden, *call.args, **call.kwargs)
 
 
 class _LastLayerReached(Exception):
@@ -40,6 +48,7 @@ class StagedModel:
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model, self.device = model, device
+        reroute(model)
         self.layers_name, self.layers = find_layers(model)
         self.parameters: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
         self._owners = {name: self._owner(name) for name in self.parameters}
@@ -55,6 +64,9 @@ class StagedModel:
 
     def layer_names(self, index: int) -> list[str]:
         return [f"{self.layers_name}.{index}.{name}" for name, _ in self.layers[index].named_parameters()]
+
+    def module_of(self, name: str) -> torch.nn.Module:
+        return self._owners[name][0]
 
     def embed(
         self, weights: Weights, input_ids: torch.Tensor, documents: Documents | None = None
@@ -84,10 +96,11 @@ class StagedModel:
             raise self._unsupported("it does not run each of its layers once")
         return first[0], calls
 
-    def layer(self, index: int, weights: Weights, hidden: torch.Tensor, call: LayerCall) -> torch.Tensor:
-        layer = self.layers[index]
+    def layer(
+        self, index: int, weights: Weights, hidden: torch.Tensor, call: LayerCall, run: LayerRunner = run_layer
+    ) -> torch.Tensor:
         with self._bound(weights):
-            output = type(layer).forward(layer, hidden, *call.args, **call.kwargs)
+            output = run(self.layers[index], hidden, call)
         self._returns_tuple = not isinstance(output, torch.Tensor)
         output = output[0] if self._returns_tuple else output
         if (output.shape, output.dtype) != (hidden.shape, hidden.dtype):
@@ -114,7 +127,7 @@ class StagedModel:
         leaves = {name: self._placeholder(self.parameters[name]) for name in self._outer}
         projection = self.model.get_output_embeddings()
         for name in self._outer:
-            if self._owners[name][0] is projection:
+            if self.module_of(name) is projection:
                 leaves[name] = leaves[name][:1]  # a product with all of it would make it real
             leaves[name].requires_grad_()
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)

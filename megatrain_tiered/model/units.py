@@ -54,6 +54,11 @@ class UnitPlan:
     segments: tuple[Segment, ...]
 
     @property
+    def kind(self) -> tuple[tuple[int, ...], ...]:
+        """Layers of one kind run the same code on tensors of the same shapes."""
+        return tuple(tensor.shape for tensor in self.unit.tensors)
+
+    @property
     def shape(self) -> UnitShape:
         trained = tuple((segment.start, segment.stop) for segment in self.segments)
         exact = tuple((tensor.offset, tensor.padded_stop) for tensor in self.exact)
@@ -98,7 +103,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def _decays(staged: StagedModel, name: str) -> bool:
-    module = staged.model.get_submodule(name.rpartition(".")[0])
+    module = staged.module_of(name)
     return not isinstance(module, torch.nn.LayerNorm) and not _NO_DECAY.search(name.lower())
 
 

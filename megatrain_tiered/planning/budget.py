@@ -15,17 +15,20 @@ _JITTER_BYTES = 32 * MIB  # the runtime differs a little from one start to the n
 
 @dataclass(frozen=True)
 class HostBudget:
+    """The sizes are those of a machine, whose ranks each get an equal share."""
+
     given_bytes: int | None  # --host-memory
     usable_bytes: int  # what the machine and the cgroup have
     cache_bytes: int | None  # --cache-size
     chunk_bytes: int
+    sharers: int = 1
 
     def __post_init__(self) -> None:
-        smallest = SMALLEST_CACHE_SLOTS * self.chunk_bytes
+        smallest = self.sharers * SMALLEST_CACHE_SLOTS * self.chunk_bytes
         if self.cache_bytes is not None and self.cache_bytes < smallest:
             raise BudgetError(
                 f"--cache-size {size_flag(self.cache_bytes)} is below the smallest cache for this store, "
-                f"{SMALLEST_CACHE_SLOTS} chunks of {format_size(self.chunk_bytes)}. "
+                f"{SMALLEST_CACHE_SLOTS} chunks of {format_size(self.chunk_bytes)}{self._for_each}. "
                 f"Raise it to {size_flag(smallest)} or more."
             )
         if self.given_bytes is not None and not self._given_is_there:
@@ -39,31 +42,41 @@ class HostBudget:
         return (self.given_bytes or 0) if self._given_is_there else int(DEFAULT_SHARE * self.usable_bytes)
 
     @property
+    def share_bytes(self) -> int:
+        return self.limit_bytes // self.sharers
+
+    @property
+    def _for_each(self) -> str:
+        return f" for each of {self.sharers} ranks" if self.sharers > 1 else ""
+
+    @property
     def _given_is_there(self) -> bool:
         """With some leeway, since a cap is often set to the very limit of the job's cgroup."""
         return self.given_bytes is not None and self.given_bytes <= self.usable_bytes + _JITTER_BYTES
 
     def least_slots(self, useful_slots: int) -> int:
-        wanted = SMALLEST_CACHE_SLOTS if self.cache_bytes is None else self.cache_bytes // self.chunk_bytes
+        wanted = (
+            SMALLEST_CACHE_SLOTS if self.cache_bytes is None else self.cache_bytes // self.sharers // self.chunk_bytes
+        )
         return min(wanted, useful_slots)
 
     def slots(self, *, runtime_bytes: int, compute_bytes: int, useful_slots: int) -> int:
         """The slots of the cache, never more than it has a use for. Raises BudgetError if too few fit."""
         least = self.least_slots(useful_slots)
-        fitting = (self.limit_bytes - runtime_bytes - compute_bytes) // self.chunk_bytes
+        fitting = (self.share_bytes - runtime_bytes - compute_bytes) // self.chunk_bytes
         if fitting < least:
             raise BudgetError(self._refusal(runtime_bytes, compute_bytes, least * self.chunk_bytes))
         return min(fitting, useful_slots) if self.cache_bytes is None else least
 
     def _refusal(self, runtime_bytes: int, compute_bytes: int, cache_bytes: int) -> str:
-        needed = runtime_bytes + compute_bytes + cache_bytes
+        needed = self.sharers * (runtime_bytes + compute_bytes + cache_bytes)
         parts = [f"{format_size(runtime_bytes)} runtime"]
         parts += [f"{format_size(compute_bytes)} to compute on the CPU"] if compute_bytes else []
         parts += [f"{format_size(cache_bytes)} {'smallest cache' if self.cache_bytes is None else 'cache'}"]
         levers = ["--cache-size"] * (self.cache_bytes is not None)
         levers += ["--max-length", "--batch-size", "--micro-batch-size"] * bool(compute_bytes)
         other = f", or lower {' or '.join(levers)}" if levers else ""
-        needs = f"the {format_size(needed)} this run needs ({', '.join(parts)})"
+        needs = f"the {format_size(needed)} this run needs ({', '.join(parts)}{self._for_each})"
         if self.given_bytes is None or not self._given_is_there:
             return (
                 f"The cap on host memory, {DEFAULT_SHARE:.0%} of the {format_size(self.usable_bytes)} that is free, "
@@ -71,10 +84,5 @@ class HostBudget:
             )
         return (
             f"--host-memory {size_flag(self.given_bytes)} is below {needs}. "
-            f"Raise it to {size_flag(needed + _JITTER_BYTES)} or more{other}."
+            f"Raise it to {size_flag(needed + self.sharers * _JITTER_BYTES)} or more{other}."
         )
-
-
-def kept_stages(spare_gpu_bytes: float, hidden_bytes: int) -> int:
-    """How many layers' inputs can wait on the GPU. They get half of what is spare, since that is an estimate."""
-    return max(0, int(spare_gpu_bytes / 2 // hidden_bytes))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from megatrain_tiered.model.attention import BLOCK_SCORES
-from megatrain_tiered.model.stages import StagedModel, Weights
+from megatrain_tiered.model.layer_shapes import AttentionShape
+from megatrain_tiered.model.linear import Embedding, Linear, Route, Routing
+from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
 from megatrain_tiered.model.units import UnitPlan
 from megatrain_tiered.store.backends import aligned_buffer
 
@@ -17,6 +20,8 @@ _TRIAL_TOKENS = 32
 _BACKWARD_FACTOR = 1.5  # backward's temporaries, on top of what the recompute saved for it
 _LOGIT_COPIES = 5  # in fp32: logits, their softcap, log-probabilities, and two gradients
 _SCORE_COPIES = 6
+_MERGE_COPIES = 4  # in fp32: of a slice's queries or outputs, while its blocks are added up
+_HELD_FACTOR = 1.1  # tensors that last leave gaps between those that do not
 _INDEX_BYTES = 64  # for each token: ids, labels, targets and masks, on the host and on the device
 
 
@@ -43,14 +48,30 @@ class Footprint:
     vocabulary: int
     heads_in_blocks: int  # 0 if a fused kernel does all the attention
     block_scores: int
+    needless: frozenset[str]  # the weights whose product backward does not need
 
-    def working_bytes(self, *, micro_tokens: int, step_tokens: int, length: int, slice_tokens: int) -> int:
-        scores = min(self.block_scores, self.heads_in_blocks * micro_tokens * length)
-        saved = max(growth.at(micro_tokens, length) for growth in self.saved)
+    def working_bytes(
+        self, *, micro_tokens: int, layer_tokens: int, step_tokens: int, length: int, loss_tokens: int
+    ) -> int:
+        """A layer sees `layer_tokens` of a micro-batch at once, and the head `loss_tokens`."""
+        scores = min(self.block_scores, self.heads_in_blocks * layer_tokens * length)
+        saved = self._saved_bytes(layer_tokens, min(length, layer_tokens))
         layer = _BACKWARD_FACTOR * saved + 2 * self.layer_tensor_bytes + _SCORE_COPIES * 4 * scores
-        head = _LOGIT_COPIES * 4 * min(slice_tokens, micro_tokens) * self.vocabulary + 2 * self.outer_tensor_bytes
+        head = _LOGIT_COPIES * 4 * min(loss_tokens, micro_tokens) * self.vocabulary + 2 * self.outer_tensor_bytes
         lasting = self.arguments.at(step_tokens, length) + _INDEX_BYTES * step_tokens
         return math.ceil(max(layer, head) + 3 * micro_tokens * self.hidden_bytes + lasting)
+
+    def block_bytes(self, shapes: Sequence[AttentionShape], tokens: int) -> int:
+        """What attention needs besides, for a slice of `tokens`."""
+        merging = max(_MERGE_COPIES * 4 * tokens * each.heads * each.key_width for each in shapes)
+        return merging + _SCORE_COPIES * 4 * min(self.block_scores, max(each.heads for each in shapes) * tokens**2)
+
+    def held_bytes(self, step_tokens: int, length: int) -> int:
+        """What a layer holds on to if it is not to be recomputed."""
+        return math.ceil(_HELD_FACTOR * self._saved_bytes(step_tokens, length)) + 2 * step_tokens * self.hidden_bytes
+
+    def _saved_bytes(self, tokens: int, length: int) -> float:
+        return max(growth.at(tokens, length) for growth in self.saved)
 
 
 def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: torch.dtype, length: int) -> Footprint:
@@ -74,25 +95,54 @@ def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: tor
             {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() != zeros.data_ptr()}.values()
         )
 
+    def saved_by(index: int, hidden: torch.Tensor, call: LayerCall) -> list[torch.Tensor]:
+        kept: list[torch.Tensor] = []
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda nothing: nothing):
+            staged.layer(index, weights(layers[index]), hidden.detach().requires_grad_(), call)
+        saved = [each.detach() for each in kept]
+        kept.clear()  # the graph refers to this list, and these tensors to the graph
+        return saved
+
+    def needless_product(index: int, hidden: torch.Tensor, call: LayerCall) -> list[str]:
+        """The layer's last linear module, if a NaN in its result reaches nothing that is saved for backward."""
+        modules = {module: name for name, module in staged.layers[index].named_modules() if isinstance(module, Linear)}
+        called: list[Linear] = []
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
+            saved_by(index, hidden, call)
+        if not called:
+            return []
+        with called[-1].register_forward_hook(lambda module, inputs, output: output + math.nan):
+            reached = any(each.isnan().any() for each in saved_by(index, hidden, call) if distinct_bytes([each]))
+        return [] if reached else [modules[called[-1]]]
+
     layers = plans[1:-1]
-    kinds = {tuple(tensor.shape for tensor in plan.unit.tensors): index for index, plan in enumerate(layers)}
+    kinds = {plan.kind: index for index, plan in enumerate(layers)}
     saved: dict[int, list[int]] = {index: [] for index in kinds.values()}
-    arguments = []
+    arguments: list[int] = []
     staged.model.train()
-    for count in (tokens, 2 * tokens):
-        with torch.no_grad():
-            input_ids = torch.zeros(1, count, dtype=torch.long, device=staged.device)
-            hidden, calls = staged.embed(weights(plans[0]), input_ids)
-        arguments.append(distinct_bytes(tree_leaves(calls)))
-        for index, sizes in saved.items():
-            kept: list[torch.Tensor] = []
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda nothing: nothing):
-                staged.layer(index, weights(layers[index]), hidden.detach().requires_grad_(), calls[index])
-            sizes.append(distinct_bytes(kept))
-            kept.clear()  # the graph refers to this list, and these tensors to the graph
+    with closing(Routing()) as routing:
+        routing.set({zeros.data_ptr(): Route(None, fill=0.0)})  # which spares computing the products
+        for count in (2 * tokens, tokens):
+            with torch.no_grad():
+                input_ids = torch.zeros(1, count, dtype=torch.long, device=staged.device)
+                hidden, calls = staged.embed(weights(plans[0]), input_ids)
+            arguments.insert(0, distinct_bytes(tree_leaves(calls)))
+            for index, sizes in saved.items():
+                sizes.insert(0, distinct_bytes(saved_by(index, hidden, calls[index])))
+        needless = {kind: needless_product(index, hidden, calls[index]) for kind, index in kinds.items()}
 
     def largest(group: Sequence[UnitPlan]) -> int:
-        return dtype.itemsize * max(tensor.elements for plan in group for tensor in plan.unit.tensors)
+        """Of the gradients that exist on their own. Those of products do only in bf16 on the CPU."""
+        direct = Embedding if on_cpu and dtype != torch.float32 else Embedding | Linear
+        sizes = [
+            tensor.elements
+            for plan in group
+            for tensor in plan.unit.tensors
+            if not all(isinstance(staged.module_of(name), direct) for name in (tensor.name, *tensor.aliases))
+        ]
+        return dtype.itemsize * max(sizes, default=0)
 
     config = staged.model.config.get_text_config()
     special = (getattr(config, "sliding_window", None) or length) < length
@@ -106,4 +156,9 @@ def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: tor
         vocabulary=config.vocab_size,
         heads_in_blocks=config.num_attention_heads if special else 0,
         block_scores=BLOCK_SCORES[staged.device.type],
+        needless=frozenset(
+            f"{staged.layers_name}.{index}.{name}.weight"
+            for index, plan in enumerate(layers)
+            for name in needless[plan.kind]
+        ),
     )

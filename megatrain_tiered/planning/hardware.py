@@ -37,10 +37,10 @@ def peak_resident_bytes() -> int:
     return int(found[1]) * 1024 if found else resident_bytes()
 
 
-def usable_host_bytes(root: Path = Path("/")) -> int:
-    """How large this process could grow: by free RAM, and by the limit of each cgroup that it is in."""
+def usable_host_bytes(root: Path = Path("/"), *, sharers: int = 1) -> int:
+    """How large `sharers` processes like this could grow together: by free RAM, and by the limit of each cgroup."""
     own = psutil.Process().memory_info()
-    private = own.rss - getattr(own, "shared", 0)
+    private = sharers * (own.rss - getattr(own, "shared", 0))
     return min([psutil.virtual_memory().available + private, *(room + private for room in _cgroup_room(root))])
 
 
@@ -68,14 +68,23 @@ def _text(path: Path) -> str:
         return ""
 
 
+def release_cached(device: torch.device) -> int:
+    """Give back the GPU memory that torch's allocator keeps unused. Returns its peak since the last call."""
+    if device.type != "cuda":
+        return 0
+    peak_bytes = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak_bytes
+
+
 @contextmanager
 def gpu_limit(device: torch.device, given_bytes: int | None) -> Iterator[int]:
     """Hold torch's allocator to `given_bytes`, and yield what it can have. Running out becomes a BudgetError."""
     if device.type != "cuda":
         yield 0
         return
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
+    release_cached(device)
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     usable_bytes = min(
         free_bytes + torch.cuda.memory_reserved(device), total_bytes if given_bytes is None else given_bytes

@@ -1,6 +1,7 @@
 """Where the state lies, and whether the run was stopped, changes no bit of the result."""
 
 import errno
+import json
 import logging
 import os
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import megatrain_tiered as mt
+from megatrain_tiered.quantities import KIB, MIB
 from tests.support import assert_same_bits, make_store, metrics_of, random_rows, tensors_in, tiny_config, tiny_model
 
 ROWS = random_rows(20)  # seven steps of six rows cross into a second epoch
@@ -21,6 +23,7 @@ def trained(store, folder, stops=(), **options):
         "max_steps": 7,
         "learning_rate": 1e-3,
         "warmup_steps": 2,
+        "gpu_tier": "off",
     } | options
     for stop in (*stops, None):
         mt.train(store, ROWS, output_dir=folder / "run", stop_after=stop, weight_decay=0.1, **options)
@@ -42,7 +45,7 @@ def baseline(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("baseline")
     store = make_store(folder, tiny_model(tiny_config(tie_word_embeddings=tied, attention_dropout=0.1)))
     options = {"device": device, "compute_dtype": dtype}
-    weights, metrics = trained(store, folder, **options)
+    weights, metrics = trained(store, folder, gpu_tier="off", **options)
     assert not any(weights[name].equal(value) for name, value in tensors_in(folder / "source").items())
     assert sum(line["disk_read_bytes"] + line["disk_write_bytes"] for line in metrics[2:]) == 0
     return store, options, weights, [line["loss"] for line in metrics]
@@ -68,14 +71,38 @@ def test_exported_weights_are_bit_identical(baseline, tmp_path, placement):
     assert [(line["step"], line["loss"]) for line in metrics] == list(enumerate(losses, start=1))
 
 
-@pytest.mark.parametrize("kept", [0, 1, 2])
-def test_so_are_they_wherever_the_activations_wait(baseline, tmp_path, monkeypatch, kept):
-    store, options, weights, _ = baseline
-    monkeypatch.setattr("megatrain_tiered.trainer.assembly.kept_stages", lambda *sizes: kept)
-    found, metrics = trained(store, tmp_path, cache_size=SMALLEST, **options)
+def with_spare_gpu_memory(monkeypatch, nbytes):
+    monkeypatch.setattr("megatrain_tiered.planning.choices.spare_gpu_bytes", lambda *_: nbytes)
+
+
+def status_of(store):
+    return json.loads((store / "status.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("tier", "spare", "planes", "held"),
+    [
+        ("all", 100 * KIB, {"weight", "remainder", "activation", "gradient"}, {0}),
+        ("all", 1200 * KIB, {"weight", "remainder", "exp_avg", "exp_avg_sq", "activation", "gradient"}, {0}),
+        ("all", 64 * MIB, {"weight", "remainder", "exp_avg", "exp_avg_sq", "gradient"}, {3}),
+        ("activations", 2400 * KIB, {"activation"}, {1, 2}),
+        ("off", 64 * MIB, set(), {0}),
+    ],
+)
+def test_so_are_they_whatever_stays_on_the_gpu(baseline, tmp_path, monkeypatch, tier, spare, planes, held):
+    store, options, weights, losses = baseline
+    with_spare_gpu_memory(monkeypatch, spare)
+    evaluation = {"eval_data": ROWS[:3], "eval_steps": 3}
+    found, metrics = trained(
+        store, tmp_path, (3,), cache_size=SMALLEST, gpu_tier=tier, save_steps=2, **evaluation, **options
+    )
     assert_same_bits(found, weights)
-    spilled = metrics[-1]["planes"].get("activation", {"write_bytes": 0})["write_bytes"]
-    assert (spilled > 0) == (kept < 2)
+    assert [line["loss"] for line in metrics] == losses
+    scheduler = status_of(tmp_path / "run")["scheduler"]
+    assert {plane for _, plane, _ in scheduler["kept"]} <= planes
+    assert bool(scheduler["kept"]) == bool(planes)
+    assert scheduler["held"] in held
+    assert (metrics[-2]["cache_hit_rate"] == 1) == (held == {3})
 
 
 def test_the_smallest_cache_is_the_smallest_accepted(tmp_path):
@@ -137,7 +164,7 @@ def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path, mon
     store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
     rows, found = random_rows(1536, 60, 64), []  # within one block of the attention kernel, so it is deterministic
 
-    monkeypatch.setattr("megatrain_tiered.trainer.assembly.kept_stages", lambda *sizes: 1)  # of three
+    with_spare_gpu_memory(monkeypatch, 1024 * MIB)  # a third of the state
 
     for name, cache in (("all", None), ("some", "1GiB")):
         mt.train(store, rows, device="cuda", batch_size=512, cache_size=cache, output_dir=tmp_path / name, no_save=True)

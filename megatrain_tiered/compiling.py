@@ -1,0 +1,30 @@
+"""torch.compile as a run needs it: the same kernels for every length and at every start, and no pool of processes."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_MOST_VARIANTS = 64  # kinds of layer, times one sequence or several, times training or evaluation
+
+
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
+
+    inductor.compile_threads = 1  # each worker would take hundreds of MiB from --host-memory
+    # Choosing among reductions by their timing would make the rounding differ from one start to the next.
+    inner = torch.compile(function, dynamic=True, options={"deterministic": True})
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Result:
+        # Sizes that happen to be equal at first must not be taken for the same size.
+        with dynamo.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return inner(*args, **kwargs)
+
+    return call

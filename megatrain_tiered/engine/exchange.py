@@ -1,0 +1,55 @@
+"""The operations that the ranks do together: gathering a stage's weights, and summing its gradient."""
+
+from collections.abc import Iterable
+
+from megatrain_tiered.chunks import Span, overlaps
+from megatrain_tiered.engine.buffers import Buffers
+from megatrain_tiered.engine.lanes import Lanes
+from megatrain_tiered.optim.adamw import squared_norm
+from megatrain_tiered.ranks import Ranks
+from megatrain_tiered.schedule import Operation, Scheduler
+
+
+class Exchange:
+    def __init__(self, scheduler: Scheduler, lanes: Lanes, buffers: Buffers, ranks: Ranks) -> None:
+        self._units, self._rounds = scheduler.units, scheduler.rounds
+        self._lanes, self._buffers, self._ranks = lanes, buffers, ranks
+
+    def gather(self, operation: Operation) -> None:
+        assert operation.stage is not None
+        placed, ranks = self._buffers.placed[operation.stage][operation.unit], self._ranks
+        span, tiles, even = self._rounds[operation.unit][operation.span]
+        buffer = self._buffers.weights[operation.stage % 2]
+        with self._lanes.exchange.run(self._units[operation.unit].name, writes=[buffer]):
+            if even:
+                ranks.all_gather(placed.values[slice(*span)])
+            for tile, owner in tiles if placed.exact or not even else ():
+                for values in placed.exact_within(tile).values():
+                    ranks.broadcast(values, owner)
+                if not even:
+                    ranks.broadcast(placed.values[slice(*tile)], owner)
+
+    def finish(self, operation: Operation) -> None:
+        unit, ranks = self._units[operation.unit], self._ranks
+        accumulator, buffer = self._buffers.accumulator(operation.unit), self._buffers.weights[operation.unit % 2]
+        rounds = [each for each in self._rounds[operation.unit].values() if overlaps(unit.trained, *each.span)]
+        gradient, label = accumulator.values[: unit.elements], f"{unit.name} gradient"
+        with self._lanes.exchange.run(label, writes=[accumulator]):
+            for span, tiles, even in rounds:
+                if even:
+                    ranks.reduce_scatter(gradient[slice(*span)])
+                else:
+                    for tile, owner in tiles:
+                        ranks.reduce(gradient[slice(*tile)], owner)
+        with self._lanes.update.run(label, writes=[accumulator, buffer]):
+            for start, stop in _joined(tile for each in rounds for tile in each.owned_by(ranks.rank)):
+                self._buffers.squared_norm += squared_norm(gradient[start:stop])
+                buffer.values[start:stop].copy_(gradient[start:stop])
+            gradient.zero_()
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for start, stop in spans:
+        joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, stop))
+    return joined

@@ -1,0 +1,30 @@
+"""What a run computes with: PyTorch's kernels one by one, or what torch.compile fuses them into."""
+
+from typing import NamedTuple
+
+import torch
+from transformers import AttentionInterface
+
+from megatrain_tiered.compiling import compiled
+from megatrain_tiered.model import attention
+from megatrain_tiered.model.loss import Criterion, summed_cross_entropy
+from megatrain_tiered.model.stages import LayerRunner, run_layer
+from megatrain_tiered.optim.adamw import AdamW, CompiledAdamW
+
+
+class Kernels(NamedTuple):
+    compiled: bool
+    run_layer: LayerRunner
+    criterion: Criterion
+    optimizer: AdamW | CompiledAdamW
+
+
+def eager_kernels(tile_elements: int, device: torch.device) -> Kernels:
+    return Kernels(False, run_layer, summed_cross_entropy, AdamW(tile_elements, device))
+
+
+def compiled_kernels() -> Kernels:
+    """Nothing is compiled until it first runs. The weights are inputs, so all layers of a kind share their kernels."""
+    # Attention stays outside: it has its own kernels, and its choice among them depends on the lengths.
+    AttentionInterface.register(attention.STREAMED, torch.compiler.disable(attention.attend))
+    return Kernels(True, compiled(run_layer), compiled(summed_cross_entropy), CompiledAdamW())

@@ -1,0 +1,72 @@
+"""The chunks that have a fixed place outside the cache: in spare GPU memory, or under GPUDirect in host memory too.
+
+They pass through the cache only on their way in, once, and on their way to a checkpoint.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from megatrain_tiered.cache.chunk_cache import Fence, Lease
+from megatrain_tiered.chunks import SPILLS, Access, Chunk, Mode
+from megatrain_tiered.counters import Traffic
+from megatrain_tiered.schedule import Action, Operation
+
+
+class Tier:
+    """Each pool is a tensor of bytes, with the offset of each of its chunks. Chunks that share one take turns."""
+
+    def __init__(self, pools: Sequence[tuple[torch.Tensor, Mapping[Chunk, int]]] = ()) -> None:
+        self._pools = [memory for memory, _ in pools]
+        self._places = {
+            chunk: (pool, offset) for pool, (_, offsets) in enumerate(pools) for chunk, offset in offsets.items()
+        }
+        self._fences: dict[tuple[int, int], Fence] = {}
+        self._absent = {chunk for chunk in self._places if chunk.plane not in SPILLS}
+        self._fresh: set[Chunk] = set()  # filled, which the cache has counted, and not used since
+        self._dirty: dict[Chunk, int] = {}  # with its bytes
+        self._hits = Traffic().hit
+
+    def fills(self, operations: Iterable[Operation]) -> list[Operation]:
+        """What must run before these operations can."""
+        if not self._absent:
+            return []
+        sizes = {chunk: size for each in operations for chunk, _, size in each.kept if chunk in self._absent}
+        return [_move(Action.FILL, chunk, size, Mode.READ, Mode.CREATE) for chunk, size in sizes.items()]
+
+    def drains(self, operations: Iterable[Operation]) -> list[Operation]:
+        """What must run after these operations, for the cache to have the newest state."""
+        changed = {chunk: size for each in operations for chunk, mode, size in each.kept if mode is Mode.UPDATE}
+        sizes = self._dirty | changed
+        return [_move(Action.DRAIN, chunk, size, Mode.CREATE, Mode.READ) for chunk, size in sizes.items()]
+
+    def acquire(self, operation: Operation) -> list[Lease]:
+        leases = []
+        for access in operation.kept:
+            pool, offset = place = self._places[access.chunk]
+            leases.append(Lease(access, self._pools[pool][offset : offset + access.nbytes], self._fences.get(place)))
+        return leases
+
+    def release(self, operation: Operation, fence: Fence) -> None:
+        for chunk, mode, nbytes in operation.kept:
+            self._fences[self._places[chunk]] = fence
+            if operation.action is Action.FILL:
+                self._absent.remove(chunk)
+                self._fresh.add(chunk)
+            elif operation.action is Action.DRAIN:
+                del self._dirty[chunk]
+            elif chunk in self._fresh:
+                self._fresh.remove(chunk)
+            elif mode is not Mode.CREATE:
+                self._hits[chunk.plane] += nbytes
+            if mode is Mode.UPDATE:
+                self._dirty[chunk] = nbytes
+
+    def add_hits(self, traffic: Traffic) -> None:
+        """Those since the last call."""
+        traffic.hit.update(self._hits)
+        self._hits.clear()
+
+
+def _move(action: Action, chunk: Chunk, nbytes: int, in_cache: Mode, in_tier: Mode) -> Operation:
+    return Operation(action, None, accesses=(Access(chunk, in_cache, nbytes),), kept=(Access(chunk, in_tier, nbytes),))

@@ -1,0 +1,64 @@
+"""A stage's weights as the model takes them: views of its buffer, whose gradients go to its accumulator."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from megatrain_tiered.engine.buffers import Buffers
+from megatrain_tiered.model.linear import Route, Routing
+from megatrain_tiered.model.stages import Weights
+from megatrain_tiered.model.units import UnitPlan
+
+
+class _Bound(NamedTuple):
+    weights: Weights
+    routes: dict[int, Route]
+    recompute_routes: dict[int, Route]
+
+
+class StageWeights:
+    """`needless` names the weights whose product backward does not need, so that a recompute can leave it out."""
+
+    def __init__(self, buffers: Buffers, plans: Sequence[UnitPlan], needless: Collection[str]) -> None:
+        self._buffers, self._plans, self._needless = buffers, plans, needless
+        self._routing = Routing()
+        self._bound: dict[tuple[int, bool], _Bound] = {}
+
+    def bind(self, stage: int, *, trains: bool, recomputes: bool = False) -> Weights:
+        """They are good until the next call, and again whenever the stage's weights are back in its buffer."""
+        if (stage, trains) not in self._bound:
+            self._bound[stage, trains] = self._views(stage, trains)
+        weights, routes, recompute_routes = self._bound[stage, trains]
+        self._routing.set(recompute_routes if recomputes else routes)
+        return weights
+
+    def release(self) -> None:
+        self._routing.close()
+
+    def _views(self, stage: int, trains: bool) -> _Bound:
+        weights: dict[str, torch.Tensor] = {}
+        routes, skipped = {}, {}
+        for unit, placed in self._buffers.placed[stage].items():
+            plan, accumulator = self._plans[unit], self._buffers.accumulator(unit).values
+            for tensor in plan.unit.tensors:
+                values = placed.exact[tensor] if tensor in placed.exact else placed.values[tensor.offset :]
+                # `data` hides from autograd that the buffer has other weights between a held forward and its backward.
+                view, total = values[: tensor.elements].view(tensor.shape).data, None
+                if trains and tensor.name not in plan.frozen:
+                    total = accumulator.narrow(0, tensor.offset, tensor.elements).view(tensor.shape)
+                    view.requires_grad_().register_post_accumulate_grad_hook(partial(_accumulate, total))
+                if trains and tensor.elements:
+                    routes[view.data_ptr()] = Route(total)
+                    if tensor.name in self._needless:  # NaN, so that a use of it after all could not go unnoticed
+                        skipped[view.data_ptr()] = Route(total, fill=float("nan"))
+                weights |= dict.fromkeys((tensor.name, *tensor.aliases), view)
+        return _Bound(weights, routes, routes | skipped)
+
+
+def _accumulate(total: torch.Tensor, weight: torch.Tensor) -> None:
+    """Add in fp32 and let go at once, so that a stage's gradients never exist all together in the compute dtype."""
+    if weight.grad is not None:
+        total.add_(weight.grad)
+        weight.grad = None

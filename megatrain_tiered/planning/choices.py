@@ -1,0 +1,240 @@
+"""The automatic choices of a run, from sizes alone. `train` and `plan` both take theirs from here.
+
+`shape_work` cuts the step into micro-batches and slices, which affects rounding. `place` then shares out the memory
+that is left, which does not.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatrain_tiered.cache.residency import prefetch_depth
+from megatrain_tiered.cache.simulation import slots_to_hold
+from megatrain_tiered.chunks import ACTIVATION, ITEM_BYTES, SPILLS
+from megatrain_tiered.data.batches import Grouping
+from megatrain_tiered.engine.buffers import BufferSizes
+from megatrain_tiered.errors import BudgetError
+from megatrain_tiered.model.layer_shapes import bytes_of
+from megatrain_tiered.model.slices import memo_bytes, workspace_bytes
+from megatrain_tiered.planning.budget import HostBudget
+from megatrain_tiered.planning.speeds import Speeds
+from megatrain_tiered.planning.tier import Filled, Pool, fill_pools
+from megatrain_tiered.planning.work import Work
+from megatrain_tiered.quantities import MIB, ceil_div, format_size, round_up
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
+from megatrain_tiered.store.backends import IO_THREADS
+
+MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # enough for the matrix kernels to reach their speed
+_SMALLEST_SLICE_TOKENS = 1024
+_LOGITS_PER_TOKEN = {"cpu": 1 << 13, "cuda": 1 << 14}  # of a micro-batch, so the head needs about what a layer does
+_FEWEST_LOGITS = 1 << 24
+# What the process still grows by after it is measured: code paged in, kernels loaded, thread stacks, the heap's slack.
+_HEADROOM_BYTES = {"cpu": 96 * MIB, "cuda": 256 * MIB}
+_COMPILER_BYTES = 256 * MIB  # for a variant that is first needed once the cache is full
+_GPU_SHARE, _GPU_WORKSPACE_BYTES = 0.9, 128 * MIB  # the rest goes to the allocator's rounding, and to cuBLAS
+_BYTES_PER_CHUNK = 2048  # its checksum, its manifest entry, its places in two schedules and in the timeline
+_BYTES_PER_SEQUENCE = 16
+_GDS_SLOTS = 40  # of the cache, when it lies on the GPU: enough to keep every disk thread busy
+_TIER_PLANES = {"all": (*ITEM_BYTES, *SPILLS), "activations": (ACTIVATION,), "off": ()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    device: str  # cpu or cuda
+    gpu_bytes: int
+    host: HostBudget
+    held_bytes: int  # of host memory, by this rank before it has buffers or a cache
+    io: str
+    speeds: Callable[[], Speeds]  # called only for long sequences
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shaping:
+    grouping: Grouping
+    loss_slice_tokens: int
+    layer_slice_tokens: int | None  # a longer micro-batch runs in slices
+    swap_from: int | None  # the token from which such slices keep their attention's output
+    step_tokens: int  # the most, padding included
+    scheduler: Scheduler
+    sizes: BufferSizes
+    device_bytes: int  # the buffers, the largest operation, and a cache that lies there
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    scheduler: Scheduler
+    slots: int  # of the cache
+    useful_slots: int  # with which a step would not touch the disk
+    gpu_tier: Filled
+    host_tier: Filled  # only if the cache is on the GPU
+    host_bytes: int  # of this rank
+    gpu_bytes: int
+
+
+def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
+    """`earlier` is the `rounding` of the run being resumed. Raises BudgetError if the buffers alone are too large."""
+    options, longest, most = work.options, work.longest, MICRO_BATCH_TOKENS[room.device]
+    sequences = options.micro_batch_size or earlier.get("micro_batch_size")
+    tokens = earlier.get("micro_batch_tokens") or (min(most, sequences * longest) if sequences else most)
+
+    def cut(tokens: int, sliced: bool) -> Shaping:
+        logits = max(_FEWEST_LOGITS, tokens * _LOGITS_PER_TOKEN[room.device])
+        same = tokens == earlier.get("micro_batch_tokens")
+        loss_tokens = earlier["loss_slice_tokens"] if same else max(64, logits // work.footprint.vocabulary)
+        grouping = Grouping(sequences, tokens, isolated=options.packing == "isolated")
+        return _shaping(work, room, grouping, loss_tokens, tokens if sliced else None, None)
+
+    def best(tokens: int) -> Shaping:
+        whole = cut(tokens, sliced=False)
+        if tokens >= longest or not work.attention:
+            return whole
+        if tokens == earlier.get("micro_batch_tokens"):
+            sliced = earlier.get("layer_slice_tokens") is not None
+        else:  # only plain attention is as fast in slices
+            sliced = all(each.fusable for each in work.attention) and not whole.grouping.isolated
+        return cut(tokens, sliced=True) if sliced or not _fits(work, room, whole) else whole
+
+    shaping = best(tokens)
+    while not (sequences or _fits(work, room, shaping)):
+        if tokens <= longest and not (tokens >= 2 * _SMALLEST_SLICE_TOKENS and work.attention):
+            break
+        shaping = best(tokens := tokens // 2)
+    if room.on_gpu and shaping.sizes.nbytes > room.gpu_bytes:
+        raise BudgetError(
+            f"This run needs about {format_size(shaping.device_bytes)} on the GPU, but --gpu-memory and the free "
+            f"memory allow {format_size(room.gpu_bytes)}. Raise --gpu-memory, or lower --batch-size or --max-length."
+        )
+    return _with_memo(work, room, shaping) if shaping.layer_slice_tokens else shaping
+
+
+def place(work: Work, room: Room, shaping: Shaping, *, measured_gpu_bytes: int = 0) -> Placement:
+    """Raises BudgetError if the host has no room for the smallest cache."""
+    scheduler, chunk_bytes, planes = shaping.scheduler, work.scheduler.chunk_bytes, _TIER_PLANES[work.options.gpu_tier]
+    device_bytes, shape = max(shaping.device_bytes, measured_gpu_bytes), [shaping.sizes.hidden_bytes]
+    spare = spare_gpu_bytes(room, device_bytes) if planes else 0
+    pools = [Pool(spare, planes)]
+    (gpu_tier,) = fill_pools(scheduler.step(shape, update=True), pools)
+    # A byte in the tier saves more time than one that spares a recompute, so that comes second.
+    layer_bytes = work.footprint.held_bytes(shaping.step_tokens, work.longest)
+    if not shaping.layer_slice_tokens and (held := (spare - gpu_tier.nbytes) // layer_bytes):
+        scheduler = replace(scheduler, held=min(held, len(scheduler.backward_layers)))
+        (gpu_tier,) = fill_pools(scheduler.step(shape, update=True), pools)
+    placed = replace(scheduler, kept=frozenset(gpu_tier.offsets)) if gpu_tier.offsets else scheduler
+
+    useful_slots, host_tier = _useful_slots(placed, shape), Filled(0, {})
+    runtime_bytes = _runtime_bytes(work, room, useful_slots + gpu_tier.nbytes // chunk_bytes)
+    compute_bytes = 0 if room.on_gpu else device_bytes
+    slots = room.host.slots(runtime_bytes=runtime_bytes, compute_bytes=compute_bytes, useful_slots=useful_slots)
+    host_bytes = runtime_bytes + compute_bytes + slots * chunk_bytes
+    if room.io == "gds":
+        pools.append(Pool(slots * chunk_bytes, _TIER_PLANES["all"]))
+        gpu_tier, host_tier = fill_pools(scheduler.step(shape, update=True), pools)
+        placed = replace(scheduler, kept=frozenset(gpu_tier.offsets | host_tier.offsets))
+        useful_slots = _useful_slots(placed, shape)
+        slots = min(_GDS_SLOTS, useful_slots)
+    gpu_bytes = device_bytes + gpu_tier.nbytes + scheduler.held * layer_bytes + _GPU_WORKSPACE_BYTES
+    return Placement(
+        scheduler=placed,
+        slots=slots,
+        useful_slots=useful_slots,
+        gpu_tier=gpu_tier,
+        host_tier=host_tier,
+        host_bytes=host_bytes,
+        gpu_bytes=gpu_bytes if room.on_gpu else 0,
+    )
+
+
+def spare_gpu_bytes(room: Room, device_bytes: int) -> int:
+    return max(0, int(_GPU_SHARE * room.gpu_bytes) - _GPU_WORKSPACE_BYTES - device_bytes)
+
+
+def _shaping(
+    work: Work, room: Room, grouping: Grouping, loss_tokens: int, slice_tokens: int | None, swap_from: int | None
+) -> Shaping:
+    bounds = [grouping.most_tokens(lengths, work.rows) for lengths in work.lengths]
+    micro_tokens, step_tokens = map(max, zip(*bounds, strict=True))
+    scheduler, length, layer_tokens = work.scheduler, work.longest, micro_tokens
+    keys_bytes = block_bytes = 0
+    if slice_tokens:
+        shapes, batch = work.attention, ceil_div(micro_tokens, length)
+        layer_tokens = slice_tokens * (grouping.sequences or 1)
+        keys_bytes, block_bytes = (
+            workspace_bytes(shapes, batch, length),
+            work.footprint.block_bytes(shapes, layer_tokens),
+        )
+        # Joined rows are one sequence, all of whose later tokens have a memo.
+        rows, reach = (ceil_div(work.rows, batch), batch * length) if grouping.isolated else (work.rows, length)
+        scheduler = replace(scheduler, memo_bytes=rows * memo_bytes(shapes, 1, reach, slice_tokens, swap_from))
+    sizes = BufferSizes.of(
+        scheduler,
+        step_bytes=step_tokens * work.footprint.hidden_bytes,
+        workspace_bytes=keys_bytes,
+        overlapped=room.on_gpu,
+    )
+    working_bytes = work.footprint.working_bytes(
+        micro_tokens=micro_tokens,
+        layer_tokens=layer_tokens,
+        step_tokens=step_tokens,
+        length=length,
+        loss_tokens=loss_tokens,
+    )
+    cache_bytes = _GDS_SLOTS * scheduler.chunk_bytes if room.io == "gds" else 0
+    return Shaping(
+        grouping=grouping,
+        loss_slice_tokens=loss_tokens,
+        layer_slice_tokens=slice_tokens,
+        swap_from=swap_from,
+        step_tokens=step_tokens,
+        scheduler=scheduler,
+        sizes=sizes,
+        device_bytes=sizes.nbytes + working_bytes + block_bytes + cache_bytes,
+    )
+
+
+def _with_memo(work: Work, room: Room, plain: Shaping) -> Shaping:
+    """Keep a token's attention output where moving it out and back takes less time than recomputing it."""
+    size = plain.layer_slice_tokens
+    assert size
+
+    def swapping(first: int) -> Shaping:
+        return _shaping(work, room, plain.grouping, plain.loss_slice_tokens, size, first)
+
+    first = 0
+    if len(work.scheduler.backward_layers) > 2:  # the memos of the last two never move
+        speeds, everything = room.speeds(), swapping(0)
+        slots = _useful_slots(everything.scheduler, [everything.sizes.hidden_bytes])
+        in_memory = slots * work.scheduler.chunk_bytes <= _host_room(work, room, everything, slots)
+        rate = speeds.copy_bytes_per_second if in_memory else speeds.disk_bytes_per_second / room.host.sharers
+        shape = max(work.attention, key=lambda each: each.window or work.longest)
+        keys = 2 * bytes_of(shape.memo(1, size)) / size / rate * speeds.attention_flops / shape.pair_flops
+        if keys >= (shape.window or work.longest):
+            return plain
+        first = round_up(max(0, int(keys) - size // 2), size)
+    candidates = map(swapping, range(first, work.longest, size))
+    return next((each for each in candidates if _fits(work, room, each)), plain)
+
+
+def _fits(work: Work, room: Room, shaping: Shaping) -> bool:
+    if room.on_gpu:
+        return spare_gpu_bytes(room, shaping.device_bytes) > 0
+    slots = _useful_slots(shaping.scheduler, [shaping.sizes.hidden_bytes])
+    return room.host.least_slots(slots) * work.scheduler.chunk_bytes <= _host_room(work, room, shaping, slots)
+
+
+def _host_room(work: Work, room: Room, shaping: Shaping, slots: int) -> int:
+    return room.host.share_bytes - _runtime_bytes(work, room, slots) - (0 if room.on_gpu else shaping.device_bytes)
+
+
+def _useful_slots(scheduler: Scheduler, activation_bytes: Sequence[int]) -> int:
+    slots = slots_to_hold(scheduler.step(activation_bytes, update=True))
+    return slots + max(SMALLEST_CACHE_SLOTS, prefetch_depth(2 * slots))
+
+
+def _runtime_bytes(work: Work, room: Room, chunks: int) -> int:
+    mapped = min(IO_THREADS, chunks) * work.scheduler.chunk_bytes if room.io == "mmap" else 0
+    growth = _HEADROOM_BYTES[room.device] + _COMPILER_BYTES * work.options.torch_compile
+    return room.held_bytes + mapped + growth + _BYTES_PER_CHUNK * chunks + _BYTES_PER_SEQUENCE * len(work.lengths[0])

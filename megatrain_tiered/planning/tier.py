@@ -1,0 +1,67 @@
+"""Which chunks get a fixed place outside the cache.
+
+A step repeats, so looking ahead comes down to one choice for the whole run: the chunks that save the most traffic for
+the bytes that they take. A layer's input waits from its forward to its backward, and its gradient from then until the
+next forward, so those two share a place and count together.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from megatrain_tiered.chunks import SPILLS, Access, Chunk, Mode
+from megatrain_tiered.schedule import Operation
+
+
+class Pool(NamedTuple):
+    """Memory on offer, and the planes that may have it."""
+
+    nbytes: int
+    planes: Collection[str]
+
+
+class Filled(NamedTuple):
+    nbytes: int
+    offsets: dict[Chunk, int]
+
+
+def fill_pools(step: Sequence[Operation], pools: Iterable[Pool]) -> list[Filled]:
+    """`step` is the largest steady step, with everything in the cache. An earlier pool chooses first."""
+    filled: list[Filled] = []
+    # Nothing hides the transfers before the first layer's compute.
+    exposed = {access.chunk.unit for each in step if each.stage in (0, 1) for access in each.accesses}
+    for pool in pools:
+        accesses = (
+            access
+            for operation in (step if pool.nbytes > 0 else ())
+            for access in operation.accesses
+            if access.chunk.plane in pool.planes and not any(access.chunk in each.offsets for each in filled)
+        )
+        filled.append(_fill(accesses, pool.nbytes, exposed))
+    return filled
+
+
+def _fill(accesses: Iterable[Access], room_bytes: int, exposed: set[str]) -> Filled:
+    sizes: dict[Chunk, int] = defaultdict(int)
+    saved: Counter[Chunk] = Counter()
+    counts: dict[tuple[str, str], int] = defaultdict(int)
+    spills: dict[Chunk, set[Chunk]] = defaultdict(set)
+    for chunk, mode, nbytes in accesses:
+        place = chunk
+        if chunk.plane in SPILLS:
+            spills[place := chunk._replace(plane="")].add(chunk)
+        sizes[place] = max(sizes[place], nbytes)
+        saved[place] += nbytes * (2 if mode is Mode.UPDATE else 1)
+        counts[place[:2]] = max(counts[place[:2]], place.number + 1)
+
+    def order(place: Chunk) -> tuple[float, bool, bool, float]:
+        """Among equals, state first, since all its traffic falls in forward; then a like share of every layer."""
+        share = place.number / counts[place[:2]]
+        return -saved[place] / sizes[place], place in spills, place.unit not in exposed, share
+
+    used, offsets = 0, dict[Chunk, int]()
+    for place in sorted(sizes, key=order):
+        if used + sizes[place] <= room_bytes:
+            offsets |= dict.fromkeys(spills.get(place, [place]), used)
+            used += sizes[place]
+    return Filled(used, offsets)

@@ -1,0 +1,66 @@
+"""What a run has to do, in sizes. Finding them takes a model with no weights, and the lengths of the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.model.layer_shapes import AttentionShape, attention_shapes
+from megatrain_tiered.model.stages import StagedModel
+from megatrain_tiered.model.units import UnitPlan, is_tied, plan_units
+from megatrain_tiered.planning.footprint import Footprint, measure_footprint
+from megatrain_tiered.quantities import ceil_div
+from megatrain_tiered.schedule import Scheduler
+from megatrain_tiered.store.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    plans: list[UnitPlan]
+    scheduler: Scheduler  # this rank's, with nothing kept or held
+    footprint: Footprint
+    lengths: Sequence[np.ndarray]  # of the sequences of each dataset, the training data first
+    options: TrainOptions
+    find_attention: Callable[[], Sequence[AttentionShape]]
+
+    @cached_property
+    def attention(self) -> Sequence[AttentionShape]:
+        """Of each layer, or empty if the model cannot run in slices. Only long sequences need it."""
+        return self.find_attention()
+
+    @cached_property
+    def longest(self) -> int:
+        return max(int(each.max()) for each in self.lengths)
+
+    @property
+    def rows(self) -> int:
+        """The most that this rank gets in a step."""
+        return ceil_div(self.options.batch_size, self.scheduler.ranks)
+
+
+def study(
+    layout: Layout,
+    staged: StagedModel,
+    dtype: torch.dtype,
+    options: TrainOptions,
+    lengths: Sequence[np.ndarray],
+    *,
+    sliceable: Callable[[], bool],
+    rank: int = 0,
+    ranks: int = 1,
+) -> Work:
+    plans = plan_units(layout, staged, options.freeze, dtype)
+    shapes, tied = [plan.shape for plan in plans], is_tied(layout, staged)
+    with torch.random.fork_rng([staged.device] if staged.device.type == "cuda" else []):
+        footprint = measure_footprint(staged, plans, dtype, max(int(each.max()) for each in lengths))
+    return Work(
+        plans=plans,
+        scheduler=Scheduler(shapes, layout.chunk_bytes, dtype.itemsize, tied, rank=rank, ranks=ranks),
+        footprint=footprint,
+        lengths=lengths,
+        options=options,
+        find_attention=lambda: attention_shapes(staged) if sliceable() else [],
+    )

@@ -1,0 +1,73 @@
+"""A trial of every kind of operation, on weights of zero, before the cache is sized.
+
+CUDA's libraries load their kernels on first use and the compiler makes its own then, into host memory that the cache
+must not count on. And a micro-batch that is too large for the GPU fails now.
+"""
+
+import logging
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from megatrain_tiered.data.batches import MicroBatch
+from megatrain_tiered.data.dataset import Dataset, Row
+from megatrain_tiered.engine.compute import Compute
+from megatrain_tiered.engine.kernels import Kernels, compiled_kernels
+from megatrain_tiered.model.skeleton import first_line
+from megatrain_tiered.optim.adamw import Segment, Update
+from megatrain_tiered.planning.choices import Shaping
+from megatrain_tiered.planning.work import Work
+from megatrain_tiered.ranks import ALONE
+
+logger = logging.getLogger(__name__)
+
+_UPDATE = Update(count=1, learning_rate=0.0, beta1=0.0, beta2=0.0, epsilon=1.0, weight_decay=0.0, clip_factor=0.5)
+
+
+def warm_up(compute: Compute, work: Work, shaping: Shaping, dataset: Dataset) -> Kernels:
+    """Returns the kernels to train with."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    rows = [dataset[int(index)] for index in np.argsort(dataset.lengths)[-work.rows :]]
+    trials = [rows]
+    if size := shaping.layer_slice_tokens:  # one slice runs whole, and two take all the kernels that a hundred would
+        trials = [[_beginning(row, tokens) for row in rows] for tokens in (size, 2 * size)]
+    batches = [max(shaping.grouping.split(each), key=lambda batch: batch.input_ids.size) for each in trials]
+    if work.options.torch_compile:
+        logger.info("Compiling, which can take minutes the first time.")
+        start, kernels = time.perf_counter(), compiled_kernels()
+        try:
+            _try_out(replace(compute, kernels=kernels, ranks=ALONE), work, batches)
+        except TorchDynamoException as error:
+            logger.warning("--torch-compile failed, so this run is not compiled and is slower: %s.", first_line(error))
+        else:
+            logger.info("Compiled in %.0f s.", time.perf_counter() - start)
+            return kernels
+    _try_out(replace(compute, ranks=ALONE), work, batches)
+    return compute.kernels
+
+
+def _beginning(row: Row, tokens: int) -> Row:
+    """Every token is trained on, since the row's own targets may come later."""
+    ends = np.unique(np.minimum(np.cumsum(row.document_lengths), tokens))
+    return Row(row.input_ids[:tokens], row.input_ids[:tokens], tuple(np.diff(ends, prepend=0).tolist()))
+
+
+def _try_out(compute: Compute, work: Work, batches: list[MicroBatch]) -> None:
+    lanes, head, planes = compute.lanes, len(work.plans) - 1, compute.buffers.stagings[0].planes
+    stages = [0, *{(plan.kind, len(plan.frozen)): stage for stage, plan in enumerate(work.plans[1:-1], 1)}.values()]
+    lanes.synchronize()  # the buffers were filled on the default stream
+    with torch.random.fork_rng([lanes.device] if lanes.overlapped else []):
+        with lanes.update.run("warm-up"):
+            compute.kernels.optimizer.apply(_UPDATE, [Segment(0, len(next(iter(planes.values()))), False)], planes)
+        for batch in batches:
+            compute.begin([batch], seed=(0, 0))
+            for stage in stages:
+                compute.forward(stage, 0)
+            compute.head(head, 0)
+            for stage in reversed(stages):
+                compute.backward(stage, 0)
+            compute.end()
+    lanes.take_intervals()
