@@ -12,6 +12,7 @@ import yaml
 
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.errors import OptionError
+from megatrain_tiered.ranks import launched
 
 DATA_KEYS = ("data", "eval_data")
 _MICRO_BATCH, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
@@ -73,4 +74,6 @@ def _map_trainer_batch(values: dict[str, Any]) -> None:
     for key, count in counts.items():
         if type(count) is not int or count < 1:
             raise OptionError(f"{key} is {count!r}, but must be a whole number of 1 or more.")
-    values |= {"micro_batch_size": counts[_MICRO_BATCH], "batch_size": counts[_MICRO_BATCH] * counts[_ACCUMULATION]}
+    _, ranks = launched() or (0, 1)
+    micro_batch = counts[_MICRO_BATCH]
+    values |= {"micro_batch_size": micro_batch, "batch_size": micro_batch * counts[_ACCUMULATION] * ranks}

@@ -4,8 +4,6 @@
 class MegatrainError(Exception):
     """The work was refused or failed. The command line prints the message without a traceback."""
 
-    repeated = False  # another rank of this launcher reports the same failure
-
 
 class OptionError(MegatrainError):
     """An option has a value that cannot work."""
@@ -24,7 +22,9 @@ class ModelError(MegatrainError):
 
 
 class RankError(MegatrainError):
-    """Another rank of the run has failed, or is lost."""
+    """A rank of the run has failed, or is lost."""
+
+    repeated = False  # another rank of this launcher reports the same
 
 
 class StoreError(MegatrainError):

@@ -31,6 +31,7 @@ def launched() -> tuple[int, int] | None:
 class Ranks:
     rank, size = 0, 1
     local_rank, local_size = 0, 1  # among the ranks on this machine
+    machine = 0  # the lowest of those ranks
 
     @property
     def leads(self) -> bool:

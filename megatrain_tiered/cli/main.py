@@ -17,8 +17,9 @@ import megatrain_tiered as api
 from megatrain_tiered.cli import views
 from megatrain_tiered.cli.options import Grouped, gather, run_options
 from megatrain_tiered.cli.terminal import console, display, printable
-from megatrain_tiered.errors import MegatrainError
+from megatrain_tiered.errors import MegatrainError, RankError
 from megatrain_tiered.quantities import parse_duration
+from megatrain_tiered.ranks import launched
 
 OUT_OF_TIME = 75
 _FOLDER = click.Path(path_type=Path)
@@ -33,6 +34,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except (MegatrainError, OSError) as error:
+            if isinstance(error, RankError) and error.repeated:
+                ctx.exit(1)
             raise click.ClickException(printable(str(error))) from error
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
@@ -87,13 +90,21 @@ def train(store: Path, **flags: Any) -> None:
     if options.get("max_time") is not None:  # the limit counts from the start of the process, imports and all
         elapsed = time.time() - psutil.Process().create_time()
         options["max_time"] = f"{max(0.0, parse_duration(options['max_time']) - elapsed):f}"
+    place = launched()
     with display() as shown:
-        result = run(store, on_step=shown.step, progress=shown.progress, **options)
+        try:
+            result = run(store, on_step=shown.step, progress=shown.progress, **options)
+        finally:
+            if place:  # torchrun answers the first rank's exit status with SIGTERM, which would silence the others
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
     where = f"step {result.step} of {result.total_steps}"
     if result.out_of_time:
-        click.echo(f"--max-time is up at {where}. Run the same command again to go on.")
-        sys.exit(OUT_OF_TIME)
-    click.echo(printable(f"{result.store} has reached {where}{', and saved nothing' * bool(options.get('no_save'))}."))
+        ending = f"--max-time is up at {where}. Run the same command again to go on."
+    else:
+        ending = f"{result.store} has reached {where}{', and saved nothing' * bool(options.get('no_save'))}."
+    if not place or place[0] == 0:
+        click.echo(printable(ending))
+    sys.exit(OUT_OF_TIME if result.out_of_time else 0)
 
 
 @main.command()

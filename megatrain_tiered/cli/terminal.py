@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from megatrain_tiered.quantities import format_duration, format_size
+from megatrain_tiered.ranks import launched
 
 _PLAIN_SECONDS = 10
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -52,7 +53,9 @@ class _Expendable:
 
 class Display(logging.Handler):
     def __init__(self) -> None:
-        super().__init__()
+        rank, _ = launched() or (0, 1)
+        super().__init__(logging.WARNING if rank else logging.NOTSET)  # rank 0 tells the rest for all of them
+        self._warning = f"Warning from rank {rank}: " if rank else "Warning: "
         self._console = console(_Expendable(sys.stderr))
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -70,8 +73,8 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._reported = "", 0
-        warning = record.levelno >= logging.WARNING
-        self._console.print("Warning: " * warning + printable(record.getMessage()), style="yellow" if warning else None)
+        prefix = "Error: " if record.levelno >= logging.ERROR else self._warning * (record.levelno >= logging.WARNING)
+        self._console.print(prefix + printable(record.getMessage()), style="yellow" if prefix else None)
 
     def progress(self, label: str, done_bytes: int, total_bytes: int | None) -> None:
         detail = format_size(done_bytes) + (f" of {format_size(total_bytes)}" if total_bytes else "")

@@ -27,8 +27,10 @@ def _overview(stats: dict[str, Any]) -> list[str]:
     facts += [f"{stats['tokens_per_second']:,.0f} tokens/s"]
     memory = [f"peak host memory {format_size(stats['peak_host_bytes'])}"]
     memory += [f"peak GPU memory {format_size(stats['peak_gpu_bytes'])}"] if stats["peak_gpu_bytes"] else []
+    memory += [f"{format_size(stats['gpu_tier_bytes'])} kept on the GPU"] if stats["gpu_tier_bytes"] else []
     if stats["device"]:
-        facts[-1] += f" on {stats['device']} in {stats['compute_dtype']}"
+        several = f"{len(stats['ranks'])} ranks of " * (len(stats["ranks"]) > 1)
+        facts[-1] += f" on {several}{stats['device']} in {stats['compute_dtype']}"
         memory.insert(0, f"{format_size(stats['cache_bytes'])} cache ({stats['cache_policy']}, {stats['io']} I/O)")
     return [", ".join(facts), ", ".join(memory)]
 
@@ -43,6 +45,8 @@ def _traffic(stats: dict[str, Any]) -> list[str]:
         rate = plane["hit_rate"] if plane["hit_bytes"] + plane["miss_bytes"] else None
         lines.append(row(name, rate, plane["read_bytes"], plane["write_bytes"]))
     lines.append(row("all steps", stats["cache_hit_rate"], stats["disk_read_bytes"], stats["disk_write_bytes"]))
+    for number, rank in enumerate(stats["ranks"] if len(stats["ranks"]) > 1 else ()):
+        lines.append(row(f"  rank {number}", rank["cache_hit_rate"], rank["disk_read_bytes"], rank["disk_write_bytes"]))
     for part in BESIDE_STEPS:
         if stats[f"{part}_seconds"]:
             lines.append(row(f"{part}s", None, stats[f"{part}_read_bytes"], stats[f"{part}_write_bytes"]))

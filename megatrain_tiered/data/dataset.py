@@ -34,6 +34,7 @@ class Dataset:
     """The sequences of one cache. Reading them leaves no pages resident."""
 
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        self.folder = folder
         self.fingerprint: str = token_cache.digest(manifest["hashes"])
         self.summary = Summary(**manifest["summary"])
         self.chat_template: str | None = manifest["chat_template"]

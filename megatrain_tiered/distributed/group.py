@@ -32,6 +32,7 @@ class Group(Ranks):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._groups = {"heartbeat": dist.new_group(backend="gloo", timeout=JOIN_TIMEOUT)}
         places = _exchange(self._groups["heartbeat"], [socket.gethostname(), _boot_id()])
+        self.machine = places.index(places[self.rank])
         self.local_size = places.count(places[self.rank])
         self.local_rank = places[: self.rank].count(places[self.rank])
         self.names = [f"Rank {rank} on {host}" for rank, (host, _) in enumerate(places)]

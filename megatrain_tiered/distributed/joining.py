@@ -25,7 +25,7 @@ def joined(device_name: str) -> Iterator[Group]:
             f"The ranks could not meet: {str(error).splitlines()[0]} Start each with torchrun. If the machines have "
             "several networks, name the right one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         ) from None
-    failed: MegatrainError | None = None
+    cause = None
     try:
         group.connect_hosts()
         group.connect_devices(_claim_device(group, device_name))
@@ -34,14 +34,14 @@ def joined(device_name: str) -> Iterator[Group]:
         group.fail(error)
         if not isinstance(error, MegatrainError):
             raise
-        failed = error
+        cause = error
     finally:
         group.close()
     if group.heartbeat.failure.done():
-        failed = failed or RankError(group.heartbeat.failure.result())
+        failed = RankError(group.heartbeat.failure.result())  # the first: later ones may only follow from it
         first_of_launcher = os.environ.get("LOCAL_RANK", str(group.local_rank)) == "0"
         failed.repeated = not (first_of_launcher or group.heartbeat.lost)
-        raise failed
+        raise failed from cause
 
 
 def _meet() -> None:

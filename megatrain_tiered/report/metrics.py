@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from megatrain_tiered.store import files
 
 METRICS, STATUS, TIMELINE = "metrics.jsonl", "status.json", "timeline.json"
-_LONGEST_LINE = 1 << 16
+_LONGEST_LINE = 1 << 22  # a rank adds 250 bytes
 
 
 def _lines(store: Path) -> Iterator[tuple[dict[str, Any], int]]:

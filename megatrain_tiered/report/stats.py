@@ -18,6 +18,8 @@ TIME_LABELS = {
     "other_seconds": "other",
 }
 BESIDE_STEPS = ("checkpoint", "evaluation")
+RANK_SUMS = ("tokens", "disk_wait_seconds", "disk_read_bytes", "disk_write_bytes", "hit_bytes", "miss_bytes")
+RANK_PEAKS = ("peak_host_bytes", "peak_gpu_bytes")
 _BESIDE_KEYS = ("seconds", "read_bytes", "write_bytes")
 _SUMS = ("tokens", "seconds", "disk_read_bytes", "disk_write_bytes", *TIME_LABELS)
 _BYTES = ("hit_bytes", "miss_bytes", "read_bytes", "write_bytes")
@@ -29,13 +31,15 @@ def stats(store: str | os.PathLike[str]) -> dict[str, Any]:
     opened = Store.open(store)
     status = read_json(opened.path / STATUS) or {}
     totals: dict[str, float] = dict.fromkeys(_SUMS, 0)
-    peaks = {"peak_host_bytes": 0, "peak_gpu_bytes": 0}
+    peaks = dict.fromkeys((*RANK_PEAKS, "peak_gpu_allocated_bytes"), 0)
+    ranks: list[dict[str, Any]] = []
     planes: dict[str, Counter[str]] = defaultdict(Counter)
     last: dict[str, Any] = {}
     skipped, eval_loss = 0, None
     for last in read_metrics(opened.path):
         totals = {key: value + last.get(key, 0) for key, value in totals.items()}
         peaks = {key: max(value, last.get(key, 0)) for key, value in peaks.items()}
+        ranks = _add_ranks(ranks, last.get("ranks", []))
         skipped += last.get("skipped", False)
         eval_loss = last.get("eval_loss", eval_loss)
         for plane, counts in last.get("planes", {}).items():
@@ -50,18 +54,30 @@ def stats(store: str | os.PathLike[str]) -> dict[str, Any]:
         "eval_loss": eval_loss,
         **{key: status.get(key) for key in _FROM_STATUS},
         "cache_bytes": status.get("cache_bytes", 0),
+        "gpu_tier_bytes": status.get("gpu_tier_bytes", 0),
         "cache_hit_rate": hit_rate(overall["hit_bytes"], overall["miss_bytes"]),
         "planes": {
             plane: {key: planes[plane][key] for key in _BYTES}
             | {"hit_rate": hit_rate(planes[plane]["hit_bytes"], planes[plane]["miss_bytes"])}
             for plane in (*ITEM_BYTES, *SPILLS)
         },
+        "ranks": [each | {"cache_hit_rate": hit_rate(each["hit_bytes"], each["miss_bytes"])} for each in ranks],
         "tokens_per_second": totals["tokens"] / totals["seconds"] if totals["seconds"] else 0.0,
         **totals,
         **peaks,
         **{f"{part}_{key}": status.get(part, {}).get(key, 0) for part in BESIDE_STEPS for key in _BESIDE_KEYS},
     }
     return result | _wear(result, status) | {"bottleneck": _bottleneck(result)}
+
+
+def _add_ranks(totals: list[dict[str, Any]], step: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With another number of ranks each has another share, so the count starts again."""
+    if len(totals) != len(step):
+        return step
+    return [
+        {key: total[key] + new[key] for key in RANK_SUMS} | {key: max(total[key], new[key]) for key in RANK_PEAKS}
+        for total, new in zip(totals, step, strict=True)
+    ]
 
 
 def _wear(result: dict[str, Any], status: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from megatrain_tiered.config import TrainOptions
-from megatrain_tiered.quantities import format_size, format_written
+from megatrain_tiered.quantities import ceil_div, format_size, format_written
+from megatrain_tiered.ranks import Ranks
 from megatrain_tiered.report import metrics as reports
 from megatrain_tiered.report.stats import BESIDE_STEPS
 from megatrain_tiered.report.wear import forecast_writes, savings
@@ -15,45 +16,56 @@ logger = logging.getLogger(__name__)
 
 
 def announce(
-    writer: Writer, options: TrainOptions, assembly: Assembly, *, total_steps: int, step_tokens: int
+    writer: Writer, options: TrainOptions, ranks: Ranks, assembly: Assembly, *, total_steps: int, step_tokens: int
 ) -> dict[str, Any]:
-    """Returns the contents of status.json. `step_tokens` are those of an average step."""
+    """Returns the contents of status.json, whose sizes are those of all ranks. `step_tokens` are an average step's."""
     before = (reports.read_json(writer.store.path / reports.STATUS) or {}) if writer.checkpoint.step else {}
-    grouping, rounding = assembly.grouping, assembly.rounding
-    status: dict[str, Any] = {part: before[part] for part in BESIDE_STEPS if part in before} | {
-        "first_step": writer.checkpoint.step + 1,
-        "total_steps": total_steps,
-        "device": rounding["device"],
-        "compute_dtype": rounding["compute_dtype"],
-        "io": writer.backend.name,
-        "cache_policy": options.cache_policy,
+    own = {
         "cache_bytes": assembly.cache_bytes,
         "full_cache_bytes": assembly.full_cache_bytes,
-        "host_limit_bytes": assembly.host_limit_bytes,
-        "token_bytes": assembly.token_bytes,
-        "scheduler": assembly.scheduler.to_json(),
         **forecast_writes(
             assembly.scheduler,
-            step_bytes=step_tokens * assembly.token_bytes,
+            step_bytes=ceil_div(step_tokens, ranks.size) * assembly.token_bytes,
             cache_bytes=assembly.cache_bytes,
             policy=options.cache_policy,
         ),
     }
+    shares = ranks.gather(own)
+    status: dict[str, Any] = {part: before[part] for part in BESIDE_STEPS if part in before} | {
+        "first_step": writer.checkpoint.step + 1,
+        "total_steps": total_steps,
+        "ranks": ranks.size,
+        "device": assembly.rounding["device"],
+        "compute_dtype": assembly.rounding["compute_dtype"],
+        "io": writer.backend.name,
+        "cache_policy": options.cache_policy,
+        "host_limit_bytes": assembly.host_limit_bytes,
+        "token_bytes": assembly.token_bytes,
+        "scheduler": assembly.scheduler.to_json(),
+        **{key: sum(share[key] for share in shares) for key in own},
+    }
+    if ranks.leads:
+        _describe(status, assembly, writer.store.layout.parameters)
+    return status
+
+
+def _describe(status: dict[str, Any], assembly: Assembly, parameters: int) -> None:
+    grouping, several = assembly.grouping, status["ranks"] > 1
     logger.info(
-        "Training %s parameters on %s in %s, in micro-batches of %s.",
-        *(f"{writer.store.layout.parameters:,}", rounding["device"], rounding["compute_dtype"]),
+        "Training %s parameters on %s%s in %s, in micro-batches of %s.",
+        *(f"{parameters:,}", f"{status['ranks']} ranks of " * several, status["device"], status["compute_dtype"]),
         f"{grouping.sequences} sequences" if grouping.sequences else f"up to {grouping.tokens:,} tokens",
     )
     logger.info(
-        "The cache is %s (%s%s, %s I/O) of the %s that would hold everything; host memory is capped at %s.",
-        *(format_size(assembly.cache_bytes), "pinned, " * assembly.pinned, options.cache_policy, writer.backend.name),
-        *(format_size(assembly.full_cache_bytes), format_size(assembly.host_limit_bytes)),
+        "The cache is %s%s (%s%s, %s I/O) of the %s that would hold everything; host memory is capped at %s%s.",
+        *(format_size(status["cache_bytes"]), " in all" * several),
+        *("pinned, " * assembly.pinned, status["cache_policy"], status["io"]),
+        *(format_size(status["full_cache_bytes"]), format_size(status["host_limit_bytes"]), " a machine" * several),
     )
     if written := status["step_write_bytes"]:
         logger.info(
             "Drive wear: a step writes %s, and the whole run %s besides its checkpoints. %s",
-            *(format_written(written), format_written(written * total_steps), savings(status)),
+            *(format_written(written), format_written(written * status["total_steps"]), savings(status)),
         )
     else:
         logger.info("Drive wear: steps write nothing, only checkpoints do.")
-    return status

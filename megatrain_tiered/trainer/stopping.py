@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
+from megatrain_tiered.ranks import Ranks
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _SAVE_SHARE = 0.04
 _SHORTEST_SAVE_SECONDS = 300  # more often would only wear the drive
@@ -14,9 +16,13 @@ _EXIT_SECONDS = 3
 
 
 class Signals:
-    """Notes the first signal. A second one ends the process at once, which is as safe as any crash."""
+    """Notes the first signal. A second one ends the process at once, which is as safe as any crash.
 
-    def __init__(self) -> None:
+    A `forwarded` signal may come twice, from a scheduler and again from the launcher, so there it takes another kind.
+    """
+
+    def __init__(self, *, forwarded: bool) -> None:
+        self._forwarded = forwarded
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
 
@@ -30,6 +36,11 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def agree(self, ranks: Ranks) -> None:
+        """A signal to any rank ends all of them alike."""
+        received = next(filter(None, ranks.gather(self.received)), None)
+        self.received = received or self.received
+
     def pass_on(self) -> None:
         """Once the run is saved, end the program as the signal asked."""
         if self.received == signal.SIGINT:
@@ -40,7 +51,8 @@ class Signals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
         for each in _SIGNALS:  # not SIGHUP, which both the terminal and the shell send
-            signal.signal(each, signal.SIG_DFL)
+            if not (self._forwarded and each == number):
+                signal.signal(each, signal.SIG_DFL)
 
 
 class Clock:

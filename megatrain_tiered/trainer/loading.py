@@ -1,0 +1,72 @@
+"""What a run needs before its engine is built: the model's config and the data, checked against the earlier run."""
+
+import dataclasses
+import logging
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.data import token_cache
+from megatrain_tiered.data.dataset import Dataset, DataSource, load_dataset
+from megatrain_tiered.errors import DataError
+from megatrain_tiered.progress import Progress
+from megatrain_tiered.quantities import ceil_div
+from megatrain_tiered.ranks import Ranks
+from megatrain_tiered.store.writer import Writer
+from megatrain_tiered.trainer import record as records
+from megatrain_tiered.trainer.agreement import check_same_data
+from megatrain_tiered.trainer.inputs import checked_attention, model_text, note_length_dependence, stored_config
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    config: Any
+    attention: str
+    datasets: list[Dataset]  # for training, then for evaluation
+    total_steps: int
+
+
+def load_inputs(
+    stack: ExitStack,
+    writer: Writer,
+    options: TrainOptions,
+    ranks: Ranks,
+    data: DataSource,
+    eval_data: DataSource | None,
+    progress: Progress,
+) -> Inputs:
+    store, step, earlier = writer.store, writer.checkpoint.step, writer.checkpoint.run
+    records.check_shape(writer.checkpoint)
+    if step:
+        records.check_options(store.path, step, earlier, options)
+    config = stored_config(store, options)
+    attention = checked_attention(store, config, options)
+    model, datasets = model_text(store, config, options), []
+    for name, flag, source in (("training", "--data", data), ("evaluation", "--eval-data", eval_data)):
+        check_same_data(ranks, flag, source)
+        if source is not None:
+            folder = store.path / "tokens" / name
+            if ranks.leads:
+                datasets.append(stack.enter_context(load_dataset(source, model, options, folder, progress)))
+                logger.info("Data for %s: %s", name, datasets[-1].summary.describe())
+            cache = ranks.gather(datasets[-1].folder.name if ranks.leads else "")[0]
+            if not ranks.leads:
+                datasets.append(stack.enter_context(_mapped(folder / cache)))
+    if step:
+        records.check_data(store.path, step, earlier, options, datasets[0].fingerprint)
+    if ranks.leads:
+        note_length_dependence(config, int(datasets[0].lengths.max()))
+    by_epochs = math.ceil(options.num_train_epochs * ceil_div(len(datasets[0]), options.batch_size))
+    return Inputs(config, attention, datasets, options.max_steps if options.max_steps > 0 else by_epochs)
+
+
+def _mapped(cache: Path) -> Dataset:
+    """The token cache that rank 0 has made."""
+    manifest = token_cache.verified_manifest(cache, cache.name.removeprefix("tokens-"))
+    if manifest is None:
+        raise DataError(f"The token cache {cache} is not here as rank 0 wrote it. Check the shared file system.")
+    return Dataset(cache, manifest)

@@ -1,0 +1,61 @@
+"""--output-dir: the store that a run trains in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.errors import OptionError, StoreError
+from megatrain_tiered.progress import Progress
+from megatrain_tiered.ranks import Ranks
+from megatrain_tiered.store import creation, files
+from megatrain_tiered.store.locks import locked
+from megatrain_tiered.store.store import DESCRIPTION, Store
+from megatrain_tiered.store.verification import advising
+
+
+@contextmanager
+def run_store(
+    store: str | os.PathLike[str], options: TrainOptions, ranks: Ranks, progress: Progress
+) -> Iterator[Store]:
+    """One that is made here, by rank 0, is taken away again if the run is refused."""
+    source = Store.open(store)
+    if options.output_dir is None:
+        yield source
+        return
+    path = Path(options.output_dir)
+    if not ranks.leads or (path / DESCRIPTION).exists():
+        ranks.wait()
+        target = Store.open(path)
+        _check_origin(source, target, options.init_step)
+        yield target
+        return
+    before = set(path.iterdir()) if path.is_dir() else None
+    with advising(source, progress):
+        target = creation.fork(source, options.init_step, path)
+    try:
+        ranks.wait()
+        yield target
+    except BaseException as error:
+        ranks.fail(error)  # so that they let go of it
+        with locked(target):
+            for entry in [path / DESCRIPTION, *([path] if before is None else set(path.iterdir()) - before)]:
+                files.remove(entry)
+        raise
+
+
+def _check_origin(source: Store, target: Store, init_step: int | None) -> None:
+    if target.path.samefile(source.path):
+        raise OptionError(f"--output-dir is {target.path}, the store itself. Leave it out to train in place.")
+    with target.checkpoint(0) as checkpoint:
+        origin = checkpoint.run.get("origin")
+    same = origin is not None and target.layout == source.layout and init_step in (None, origin["step"])
+    if origin is not None and same and origin["step"] in source.steps():
+        with source.checkpoint(origin["step"]) as checkpoint:
+            same = creation.weights_checksum(checkpoint) == origin["weights"]
+    if not same:
+        raise StoreError(
+            f"--output-dir {target.path} is a store that did not start from these weights of {source.path}. "
+            f"Choose a new folder, or resume it with `megatrain-tiered train {target.path}`."
+        )
