@@ -134,6 +134,7 @@ def _prepare(
         inputs.datasets,
         earlier=before,
         other_bytes=other_bytes,
+        ranks=ranks,
     )
     batches = Batches(dataset, options.batch_size, None if options.no_shuffle else options.seed)
     rounding, most_rows = assembly.rounding | {"ranks": ranks.size}, ceil_div(options.batch_size, ranks.size)

@@ -23,6 +23,7 @@ def announce(
     own = {
         "cache_bytes": assembly.cache_bytes,
         "full_cache_bytes": assembly.full_cache_bytes,
+        "gpu_tier_bytes": assembly.gpu_tier_bytes,
         **forecast_writes(
             assembly.scheduler,
             step_bytes=ceil_div(step_tokens, ranks.size) * assembly.token_bytes,
@@ -40,6 +41,7 @@ def announce(
         "io": writer.backend.name,
         "cache_policy": options.cache_policy,
         "host_limit_bytes": assembly.host_limit_bytes,
+        "held_layers": assembly.held_layers,
         "token_bytes": assembly.token_bytes,
         "scheduler": assembly.scheduler.to_json(),
         **{key: sum(share[key] for share in shares) for key in own},
@@ -62,6 +64,11 @@ def _describe(status: dict[str, Any], assembly: Assembly, parameters: int) -> No
         *("pinned, " * assembly.pinned, status["cache_policy"], status["io"]),
         *(format_size(status["full_cache_bytes"]), format_size(status["host_limit_bytes"]), " a machine" * several),
     )
+    if status["gpu_tier_bytes"] or status["held_layers"]:
+        logger.info(
+            "Spare memory keeps %s of chunks on the GPU, and saves recomputing %d of %d layers.",
+            *(format_size(status["gpu_tier_bytes"]), status["held_layers"], assembly.scheduler.head - 1),
+        )
     if written := status["step_write_bytes"]:
         logger.info(
             "Drive wear: a step writes %s, and the whole run %s besides its checkpoints. %s",
