@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from megatrain_tiered.errors import MegatrainError
     from megatrain_tiered.interchange.exporting import export
     from megatrain_tiered.interchange.importing import convert
+    from megatrain_tiered.planner.plan import plan
     from megatrain_tiered.report.plot import plot_stats
     from megatrain_tiered.report.stats import stats
     from megatrain_tiered.report.trace import write_trace
@@ -28,6 +29,7 @@ __all__ = [
     "Verification",
     "convert",
     "export",
+    "plan",
     "plot_stats",
     "preview",
     "read_config",
@@ -46,6 +48,7 @@ _MODULES = {
     "Verification": "store.verification",
     "convert": "interchange.importing",
     "export": "interchange.exporting",
+    "plan": "planner.plan",
     "plot_stats": "report.plot",
     "preview": "trainer.inputs",
     "read_config": "config_file",

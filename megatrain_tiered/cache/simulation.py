@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from math import ceil
 
 from megatrain_tiered.cache.residency import Residency, prefetch_depth
@@ -49,12 +50,19 @@ class Sample:
     of its kind. Operations that touch no chunk in the cache all stay. A small step is taken whole.
     """
 
-    def __init__(self, scheduler: Scheduler, activation_bytes: Sequence[int], most: int = _SAMPLED_ACCESSES) -> None:
-        operations = scheduler.step(activation_bytes, update=True)
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        activation_bytes: Sequence[int],
+        most: int = _SAMPLED_ACCESSES,
+        memo_bytes: int | None = None,
+    ) -> None:
+        step = partial(scheduler.step, activation_bytes, memo_bytes=memo_bytes)
+        operations = step(update=True)
         self.weight = max(1.0, sum(len(operation.accesses) for operation in operations) / most)
         self.operations = operations if self.weight == 1 else _thinned(operations, self.weight)
         self._share = 1.0 if self.weight == 1 else slots_to_hold(self.operations) / slots_to_hold(operations)
-        self._first = scheduler.step(activation_bytes, update=False) if self.weight == 1 else self.operations
+        self._first = step(update=False) if self.weight == 1 else self.operations
         self._accesses = accesses_of(self.operations)
 
     def warmed(self, slots: int, policy: str) -> Residency:

@@ -16,6 +16,7 @@ from rich.text import Text
 import megatrain_tiered as api
 from megatrain_tiered.cli import views
 from megatrain_tiered.cli.options import Grouped, gather, run_options
+from megatrain_tiered.cli.plan_view import plan_text
 from megatrain_tiered.cli.terminal import console, display, printable
 from megatrain_tiered.errors import MegatrainError, RankError
 from megatrain_tiered.quantities import parse_duration
@@ -105,6 +106,28 @@ def train(store: Path, **flags: Any) -> None:
     if not place or place[0] == 0:
         click.echo(printable(ending))
     sys.exit(OUT_OF_TIME if result.out_of_time else 0)
+
+
+@main.command(cls=Grouped)
+@click.argument("source", metavar="SOURCE_OR_STORE")
+@click.option("--gpu-model", metavar="NAME", help="Plan for this GPU, such as H200. Default: measure this machine's.")
+@click.option("--gpus", type=click.IntRange(1), default=1, metavar="N", help="Plan for so many in one machine.")
+@click.option("--disk-bandwidth", metavar="RATE", help="Of all drives together, such as 7GB/s. Default: measure it.")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+@click.option("--eval-data", metavar="PATH", multiple=True, help="Held-out data, whose longest rows must fit too.")
+@run_options()
+def plan(
+    source: str, gpu_model: str | None, gpus: int, disk_bandwidth: str | None, as_json: bool, **flags: Any
+) -> None:
+    """Say whether a run fits, how fast it goes, and what to change.
+
+    It takes the options of train, and needs only the model's config: a store, a folder, a file or a Hub name.
+    """
+    options = gather(flags, needs_data=False)
+    machine: dict[str, Any] = {"gpu_model": gpu_model, "gpus": gpus, "disk_bandwidth": disk_bandwidth}
+    with display() as shown:
+        found = api.plan(source, progress=shown.progress, **machine, **options)
+    click.echo(json.dumps(found) if as_json else plan_text(found))
 
 
 @main.command()

@@ -38,7 +38,7 @@ def run_options(*, only: tuple[str, ...] | None = None) -> Callable[[Command], C
     return decorate
 
 
-def gather(flags: dict[str, Any]) -> dict[str, Any]:
+def gather(flags: dict[str, Any], *, needs_data: bool = True) -> dict[str, Any]:
     """The config file's options, overridden by the flags that were given."""
     path = flags.pop("config")
     given = {key: value for key, value in flags.items() if value is not None and value is not False and value != ()}
@@ -47,7 +47,7 @@ def gather(flags: dict[str, Any]) -> dict[str, Any]:
     except OptionError as error:
         raise click.UsageError(str(error)) from error
     options = (read_config(path) if path else {}) | given
-    if not options.get("data"):
+    if needs_data and not options.get("data"):
         raise click.UsageError("Missing option '--data'.")
     return options
 

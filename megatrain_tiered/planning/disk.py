@@ -2,10 +2,13 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from megatrain_tiered.chunks import SPILLS, Mode
+from megatrain_tiered.chunks import Mode
 from megatrain_tiered.machine import free_bytes, require_space
 from megatrain_tiered.quantities import format_size
 from megatrain_tiered.schedule import Scheduler, accesses_of
@@ -16,35 +19,62 @@ from megatrain_tiered.store.writer import Writer
 logger = logging.getLogger(__name__)
 
 _ZARR_SECONDS_PER_UNIT = 0.05
+SPACE_FIX = "Free some space, add a --work-dir on another drive, or lower --save-total-limit."
+
+
+class Demand(NamedTuple):
+    """The bytes that a step changes, over all ranks."""
+
+    state: int
+    spills: int  # that pass through the cache
+    uncached: int  # of both, that no memory has room for
+
+    @classmethod
+    def of(cls, scheduler: Scheduler, *, step_bytes: int, cache_bytes: int) -> "Demand":
+        """From one rank's schedule and cache, since the ranks' shares are about equal."""
+        operations = scheduler.step([step_bytes], update=True)
+        update, create, accesses = Mode.UPDATE, Mode.CREATE, accesses_of(operations)
+        state = sum(nbytes for _, mode, nbytes in accesses if mode is update)
+        spills = sum(nbytes for _, mode, nbytes in accesses if mode is create)
+        kept = sum(nbytes for operation in operations for _, mode, nbytes in operation.kept if mode is update)
+        return cls(*(scheduler.ranks * each for each in (state + kept, spills, max(0, state + spills - cache_bytes))))
+
+    def by_drive(
+        self, store: Path, work_folders: Sequence[Path], *, commits: int, keep: int, held: int = 0
+    ) -> dict[Path, int]:
+        """The most that a run adds to each drive, if the store has `held` checkpoints besides step 0.
+
+        A commit renames the work on the store's own drive, and copies the rest.
+        """
+        work = self.uncached if commits == 0 else self.state + min(self.spills, self.uncached)
+        drives = {_drive(folder): folder for folder in (*work_folders, store)}
+        needs = dict.fromkeys(drives.values(), 0)
+        needs[store] = min(commits, max(1, keep + 1 - held)) * self.state
+        for folder in work_folders:
+            drive = drives[_drive(folder)]
+            needs[drive] += (work - self.state * (drive == store and commits > 0)) // len(work_folders)
+        return needs
+
+
+def nearest_folder(path: Path) -> Path:
+    """The path, or the nearest folder above it that exists."""
+    return next(each for each in (path, *path.absolute().parents) if each.is_dir())
+
+
+def _drive(path: Path) -> int:
+    return nearest_folder(path).stat().st_dev
 
 
 def check_run_space(
     writer: Writer, scheduler: Scheduler, *, step_bytes: int, cache_bytes: int, commits: int | None, keep: int
 ) -> None:
     """Refuse a run that is sure to fill a drive, and warn of one that may. `commits` is None if it saves by time."""
-    accesses = accesses_of(scheduler.step([step_bytes], update=True))
-    state = sum(access.nbytes for access in accesses if access.mode is Mode.UPDATE)
-    spills = sum(access.nbytes for access in accesses if access.mode is Mode.CREATE and access.chunk.plane in SPILLS)
-    uncached = max(0, state + spills - cache_bytes)
-    work = uncached if commits == 0 else state + min(spills, uncached)
-    store = writer.store
+    store, demand = writer.store, Demand.of(scheduler, step_bytes=step_bytes, cache_bytes=cache_bytes)
     held = len([step for step in store.steps() if step > 0])
-
-    def by_drive(commits: int) -> dict[Path, int]:
-        """A commit renames the work on the store's own drive, and copies the rest."""
-        drives = {folder.stat().st_dev: folder for folder in (*writer.work_folders, store.path)}
-        needs = dict.fromkeys(drives.values(), 0)
-        checkpoints = min(commits, max(1, keep + 1 - held))
-        needs[store.path] = checkpoints * state
-        for folder in writer.work_folders:
-            drive = drives[folder.stat().st_dev]
-            needs[drive] += (work - state * (drive == store.path and commits > 0)) // len(writer.work_folders)
-        return needs
-
-    fix = "Free some space, add a --work-dir on another drive, or lower --save-total-limit."
-    for path, needed in by_drive(1 if commits is None else commits).items():
-        require_space(path, needed, "This run", fix)
-    if commits is None and (needed := by_drive(keep + 1)[store.path]) > (free := free_bytes(store.path)):
+    by_drive = partial(demand.by_drive, store.path, writer.work_folders, keep=keep, held=held)
+    for path, needed in by_drive(commits=1 if commits is None else commits).items():
+        require_space(path, needed, "This run", SPACE_FIX)
+    if commits is None and (needed := by_drive(commits=keep + 1)[store.path]) > (free := free_bytes(store.path)):
         logger.warning(
             "If it runs long enough to save more than once, this run will need %s at %s, where %s is free.",
             *(format_size(needed), store.path, format_size(free)),
@@ -66,5 +96,6 @@ def estimate_commit_seconds(writer: Writer, scheduler: Scheduler) -> float:
         list(pool.map(write, paths))
         seconds_per_chunk = (time.perf_counter() - start) / len(paths)
         list(pool.map(Path.unlink, paths))
-    transfers = sum(1 + (access.mode is Mode.UPDATE) for access in accesses_of(scheduler.update()))
+    accesses = (access for operation in scheduler.update() for access in (*operation.accesses, *operation.kept))
+    transfers = sum(1 + (access.mode is Mode.UPDATE) for access in accesses)
     return transfers * seconds_per_chunk + _ZARR_SECONDS_PER_UNIT * len(layout.units)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -31,6 +32,10 @@ def checked_attention(store: Store, config: Any, options: TrainOptions) -> str:
     verdict = Verdict(*(store.model[key] for key in Verdict._fields))
     if verdict.transformers != transformers.__version__:
         verdict = examine(config, remote_code=bool(store.model["remote_code"]))
+    return allowed_attention(verdict, config, options)
+
+
+def allowed_attention(verdict: Verdict, config: Any, options: TrainOptions) -> str:
     if options.packing == "isolated" and not verdict.isolates:
         raise ModelError(
             f"A {config.model_type} model cannot use --packing isolated: its tokens would see earlier documents. "
@@ -53,12 +58,16 @@ def note_length_dependence(config: Any, longest: int) -> None:
 
 
 def model_text(store: Store, config: Any, options: TrainOptions) -> ModelText:
+    return text_in(store.path / MODEL, config, options)
+
+
+def text_in(folder: Path, config: Any, options: TrainOptions) -> ModelText:
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     length = options.max_length or min(_DEFAULT_LENGTH, limit or _DEFAULT_LENGTH)
     if limit and length > limit and not getattr(text, "rope_parameters", None):  # rotary positions have no table
         raise OptionError(f"--max-length is {length}, but this model has only {limit} positions. Lower it to {limit}.")
-    return ModelText(store.path / MODEL, text.vocab_size, length)
+    return ModelText(folder, text.vocab_size, length)
 
 
 def preview(store: str | os.PathLike[str], data: DataSource, *, limit: int | None = None, **options: Any) -> Preview:

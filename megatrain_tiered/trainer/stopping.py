@@ -15,6 +15,11 @@ _SHORTEST_SAVE_SECONDS = 300  # more often would only wear the drive
 _EXIT_SECONDS = 3
 
 
+def seconds_between_saves(commit_seconds: float) -> float:
+    """As `Clock` spaces them."""
+    return max(_SHORTEST_SAVE_SECONDS, commit_seconds / _SAVE_SHARE)
+
+
 class Signals:
     """Notes the first signal. A second one ends the process at once, which is as safe as any crash.
 

@@ -1,0 +1,33 @@
+"""What would make a planned run faster."""
+
+from typing import Any
+
+from megatrain_tiered.planning.fitting import shaping_that_fits, with_batch
+from megatrain_tiered.planning.prediction import Prediction
+from megatrain_tiered.quantities import format_size
+
+_WORTH_SAYING = 0.05  # of a step
+
+
+def advice(prediction: Prediction, figures: dict[str, Any], hiding_rows: int | None) -> list[str]:
+    sentences, options, little = [], prediction.work.options, _WORTH_SAYING * figures["step_seconds"]
+    if figures["disk_wait_seconds"] > little:
+        sentences.append(_hiding(prediction, hiding_rows))
+        missing = format_size(figures["full_cache_bytes"] - figures["cache_bytes"])
+        sentences.append(f"More RAM or more drives would help too. With {missing} more cache, a step needs no disk.")
+    if figures["copy_wait_seconds"] > little and prediction.target.on_gpu:
+        sentences.append("A larger --batch-size would hide more of the copies to and from the GPU.")
+    if figures["bottleneck"] == "compute" and prediction.target.on_gpu and not options.torch_compile:
+        sentences.append("--torch-compile would shorten the compute.")
+    return sentences
+
+
+def _hiding(prediction: Prediction, rows: int | None) -> str:
+    if rows is None:
+        return "No batch hides this disk, since it takes longer over a token's activations than the compute does."
+    work, batch_size = prediction.work, rows * prediction.work.scheduler.ranks
+    if rows <= prediction.rows:
+        return "The disk could keep up with this batch, but the cache is too small to read far enough ahead."
+    if shaping_that_fits(with_batch(work, batch_size), prediction.fitting.room, {}):
+        return f"--batch-size {batch_size} would hide the disk."
+    return f"--batch-size {batch_size} would hide the disk, but does not fit on this GPU."

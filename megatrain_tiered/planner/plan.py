@@ -1,0 +1,178 @@
+"""plan: from a model, options and a machine to the figures of the run."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatrain_tiered.chunks import ITEM_BYTES
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.data.dataset import DataSource
+from megatrain_tiered.data.pipeline import Pipeline
+from megatrain_tiered.machine import free_bytes, frozen_heap, keep_heap_small
+from megatrain_tiered.model.attention import STREAMED
+from megatrain_tiered.model.skeleton import DTYPES
+from megatrain_tiered.planner.advice import advice
+from megatrain_tiered.planner.subject import Subject
+from megatrain_tiered.planning import hardware
+from megatrain_tiered.planning.costs import Architecture
+from megatrain_tiered.planning.disk import SPACE_FIX, Demand
+from megatrain_tiered.planning.fitting import fit
+from megatrain_tiered.planning.prediction import Prediction
+from megatrain_tiered.planning.survey import Survey
+from megatrain_tiered.planning.target import Description, Target
+from megatrain_tiered.planning.walk import DISK_EFFICIENCY
+from megatrain_tiered.progress import Progress, no_progress
+from megatrain_tiered.quantities import ceil_div, format_size
+from megatrain_tiered.report.wear import DAY_SECONDS
+from megatrain_tiered.store.layout import Layout
+from megatrain_tiered.trainer.inputs import text_in
+from megatrain_tiered.trainer.stopping import seconds_between_saves
+
+
+def plan(
+    source: str | os.PathLike[str],
+    data: DataSource | None = None,
+    *,
+    eval_data: DataSource | None = None,
+    disk_bandwidth: str | float | None = None,
+    gpu_model: str | None = None,
+    gpus: int = 1,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> dict[str, Any]:
+    """Predict the run that `train` would make with these `options`. A run that does not fit is no error.
+
+    `source` is a store, a model's folder or config file, or a Hub name. Without `data`, every sequence is full.
+    """
+    settings, described = TrainOptions.from_mapping(options), Description.parse(gpu_model, disk_bandwidth, gpus)
+    keep_heap_small()
+    subject = Subject.open(source, settings)
+    layout, prediction = predict(subject, settings, described, data, eval_data, progress)
+    with frozen_heap():
+        steps = settings.max_steps if settings.max_steps > 0 else None
+        if data is not None and steps is None:
+            steps = math.ceil(settings.num_train_epochs * ceil_div(len(prediction.survey.lengths), settings.batch_size))
+        figures = {"parameters": layout.parameters, **_memory(prediction), **_speed(prediction)}
+        figures |= _whole_run(prediction, subject, layout, described, figures, steps)
+        hiding_rows = prediction.hiding_rows()
+        row_tokens = prediction.step.tokens / prediction.rows
+        figures["hiding_tokens"] = None if hiding_rows is None else round(gpus * hiding_rows * row_tokens)
+        return figures | {"fits": not figures["problems"], "advice": advice(prediction, figures, hiding_rows)}
+
+
+def predict(
+    subject: Subject,
+    options: TrainOptions,
+    described: Description,
+    data: DataSource | None = None,
+    eval_data: DataSource | None = None,
+    progress: Progress = no_progress,
+) -> tuple[Layout, Prediction]:
+    device, text = described.device(options), text_in(subject.folder, subject.config, options)
+    native = bool(described.gpu) or hardware.has_native_bf16(device)
+    dtype_name = options.compute_dtype or subject.rounding.get("compute_dtype") or ("bf16" if native else "fp32")
+    options, dtype = replace(options, compute_dtype=dtype_name), DTYPES[dtype_name]
+    surveys = [Survey.full(text.max_length, options.batch_size)] if data is None else []
+    surveys += [
+        Survey.of(Pipeline(each, text, options).rows(progress)) for each in (data, eval_data) if each is not None
+    ]
+    lengths, on_gpu = [survey.lengths for survey in surveys], bool(described.gpu) or device.type == "cuda"
+    layout, work = subject.study(dtype, options, lengths, ranks=described.gpus, on_gpu=on_gpu)
+    target = Target.of(described, options, dtype_name, _folders(subject, options)[1])
+    architecture = Architecture.of(work, subject.config, dtype, fusable=subject.attention == STREAMED)
+    with frozen_heap():
+        return layout, Prediction(work, architecture, surveys[0], target, fit(work, target, subject.rounding))
+
+
+def _folders(subject: Subject, options: TrainOptions) -> tuple[Path, list[Path]]:
+    """Where the store is, and where its work goes. A model that is not converted yet would go into this folder."""
+    store = Path(options.output_dir or (subject.store.path if subject.store else Path.cwd()))
+    return store, [Path(folder) for folder in options.work_dir] or [store]
+
+
+def _memory(prediction: Prediction) -> dict[str, Any]:
+    room, _, placement, _ = prediction.fitting
+    ranks, chunk_bytes = placement.scheduler.ranks, placement.scheduler.chunk_bytes
+    cache_bytes = placement.host_tier.nbytes if room.io == "gds" else placement.slots * chunk_bytes
+    return {
+        "device": prediction.target.name,
+        "gpus": ranks,
+        "compute_dtype": prediction.work.options.compute_dtype,
+        "host_bytes": ranks * placement.host_bytes,
+        "cache_bytes": ranks * cache_bytes,
+        "full_cache_bytes": ranks * (placement.useful_slots * chunk_bytes + placement.host_tier.nbytes),
+        "gpu_bytes": placement.gpu_bytes,
+        "gpu_tier_bytes": placement.gpu_tier.nbytes,
+    }
+
+
+def _speed(prediction: Prediction) -> dict[str, Any]:
+    step, ranks = prediction.step, prediction.work.scheduler.ranks
+    seconds, rows = step.timing.seconds, min(prediction.work.options.batch_size, len(prediction.survey.lengths))
+    computing = min(sum(step.timing.computing), seconds - step.disk_wait_seconds)
+    rest = seconds - computing - step.disk_wait_seconds
+    parts = {"compute": computing, "disk": step.disk_wait_seconds, "copies": rest}
+    tokens, written = step.tokens * rows // prediction.rows, ranks * step.traffic.written.total()
+    return {
+        "tokens": tokens,
+        "micro_batches": len(step.micro_batches),
+        "step_seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "compute_seconds": computing,
+        "disk_wait_seconds": step.disk_wait_seconds,
+        "copy_wait_seconds": rest,
+        "bottleneck": max(parts, key=parts.__getitem__),
+        "disk_bytes_per_second": round(ranks * prediction.target.speeds.disk_bytes_per_second),
+        "disk_read_bytes": ranks * step.traffic.read.total(),
+        "disk_write_bytes": written,
+    }
+
+
+def _whole_run(
+    prediction: Prediction,
+    subject: Subject,
+    layout: Layout,
+    described: Description,
+    step: dict[str, Any],
+    steps: int | None,
+) -> dict[str, Any]:
+    """Checkpoints, the totals if the number of `steps` is known, and the disk's space."""
+    options, (_, shaping, placement, problems) = prediction.work.options, prediction.fitting
+    cache_bytes = placement.slots * layout.chunk_bytes
+    demand = Demand.of(placement.scheduler, step_bytes=shaping.sizes.hidden_bytes, cache_bytes=cache_bytes)
+    demand = demand._replace(uncached=max(demand.uncached, min(step["disk_write_bytes"], demand.state + demand.spills)))
+    # A commit applies the update on its own, which spares the next step that work, and then writes what memory holds.
+    written = prediction.step.traffic.written
+    evicted = min(demand.state, described.gpus * sum(written[plane] for plane in ITEM_BYTES))
+    commit_seconds = (demand.state + evicted) / (DISK_EFFICIENCY * step["disk_bytes_per_second"])
+    every = options.save_steps or math.ceil(seconds_between_saves(commit_seconds) / step["step_seconds"])
+    commits_per_step = 0 if options.no_save else 1 / every
+
+    def seconds_and_bytes(steps: float, commits: float) -> tuple[float, int]:
+        seconds = steps * step["step_seconds"] + commits * commit_seconds
+        return seconds, round(steps * step["disk_write_bytes"] + commits * (demand.state - evicted))
+
+    seconds, nbytes = seconds_and_bytes(1, commits_per_step)
+    figures: dict[str, Any] = {
+        "checkpoint_seconds": 0.0 if options.no_save else commit_seconds,
+        "write_bytes_per_day": round(nbytes * DAY_SECONDS / seconds),
+    }
+    commits = 0 if options.no_save else ceil_div(steps, every) if steps else options.save_total_limit + 1
+    if steps:
+        seconds, nbytes = seconds_and_bytes(steps, commits)
+        figures |= {"total_steps": steps, "total_seconds": seconds, "total_write_bytes": nbytes}
+
+    (store, work_folders), keep = _folders(subject, options), options.save_total_limit
+    first_bytes = subject.first_checkpoint_bytes(layout)
+    disk_bytes = first_bytes + sum(demand.by_drive(store, work_folders, commits=commits, keep=keep).values())
+    held = len(subject.store.steps()[1:]) if subject.store and not options.output_dir else 0
+    added = demand.by_drive(store, work_folders, commits=commits, keep=keep, held=held)
+    added[store] += 0 if subject.store else first_bytes
+    full = [
+        f"This run needs {format_size(needed)} at {path}, but {format_size(free)} is free. {SPACE_FIX}"
+        for path, needed in ({} if described.elsewhere else added).items()
+        if needed > (free := free_bytes(path))
+    ]
+    return figures | {"disk_bytes": disk_bytes, "problems": problems + full}

@@ -1,0 +1,155 @@
+"""The seconds that the device takes for one micro-batch in one stage, from the sizes of the model's tensors.
+
+A layer's time is that of its matrix products, of its attention, and of the memory traffic of everything between them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from megatrain_tiered.data.batches import MicroBatch
+from megatrain_tiered.model.layer_shapes import AttentionShape
+from megatrain_tiered.model.slices import memo_tokens
+from megatrain_tiered.model.units import UnitPlan
+from megatrain_tiered.planning.choices import Shaping
+from megatrain_tiered.planning.speeds import Speeds
+from megatrain_tiered.planning.work import Work
+from megatrain_tiered.quantities import ceil_div
+
+# By whether the kernels are compiled: how often forward moves each input and output of a product, outside the product.
+_PASSES = {False: 3.5, True: 0.75}
+_LOGIT_BYTES = {False: 40, True: 10}  # moved for each logit, by the loss and its gradient
+_UPDATE_BYTES = {False: 96, True: 30}  # moved for each parameter
+_SCORE_BYTES = 48  # moved in forward for each score that no fused kernel takes care of
+_ATTENTION_BACKWARD = 2.5  # times its forward
+_EXPERT_EFFICIENCY = 0.7  # of grouped products, against one large one
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+class Pass(NamedTuple):
+    """Seconds for one micro-batch. `backward` includes no recompute."""
+
+    forward: float
+    recompute: float
+    backward: float
+
+
+class _Products(NamedTuple):
+    """A layer's matrices. Each sum is of their elements, as far as a token uses them."""
+
+    used: float
+    trained: float
+    needless: float  # in a recompute
+    widths: float  # of their inputs and outputs
+    elements: int  # used or not
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What the times depend on, besides the `Work`."""
+
+    attention: Sequence[AttentionShape | None]  # of each layer
+    expert_share: float  # of a layer's experts, that each token visits
+
+    @classmethod
+    def of(cls, work: Work, config: Any, dtype: torch.dtype, *, fusable: bool) -> "Architecture":
+        text, layers = config.get_text_config(), len(work.plans) - 2
+        experts = next(filter(None, (getattr(text, key, None) for key in _EXPERT_COUNTS)), 1)
+        share = min(1.0, (getattr(text, "num_experts_per_tok", None) or experts) / experts)
+        if work.attention:
+            return cls(work.attention, share)
+        heads = getattr(text, "num_attention_heads", None) or 0
+        width = getattr(text, "head_dim", None) or text.hidden_size // max(1, heads)
+        shape = AttentionShape(heads, heads, width, width, dtype, None, fusable)
+        kinds = getattr(text, "layer_types", None) or ["full_attention"] * layers
+        return cls([shape if kind in ("full_attention", "sliding_attention") else None for kind in kinds], share)
+
+
+class Costs:
+    """`passes[stage][index]` is for the micro-batch of that index. The head's whole time is its `forward`."""
+
+    def __init__(
+        self,
+        work: Work,
+        architecture: Architecture,
+        shaping: Shaping,
+        micro_batches: Sequence[MicroBatch],
+        speeds: Speeds,
+        *,
+        on_gpu: bool,
+    ) -> None:
+        self._work, self._shaping, self._speeds, self._on_gpu = work, shaping, speeds, on_gpu
+        self._compiled, self._item_bytes = work.options.torch_compile, work.scheduler.item_bytes
+        self.update_seconds_per_element = _UPDATE_BYTES[self._compiled] / speeds.memory_bytes_per_second
+        kinds: dict[tuple[_Products, AttentionShape | None, bool], list[Pass]] = {}
+        self.passes = [[self._embedding(batch) for batch in micro_batches]]
+        for plan, shape in zip(work.plans[1:-1], architecture.attention, strict=False):
+            sinks = any("sink" in tensor.name for tensor in plan.unit.tensors)
+            kind = _products(plan, work.footprint.needless, architecture.expert_share), shape, sinks
+            if kind not in kinds:
+                kinds[kind] = [self._layer(*kind, batch) for batch in micro_batches]
+            self.passes.append(kinds[kind])
+        self.passes.append([self._head(batch) for batch in micro_batches])
+
+    def _moving(self, nbytes: float) -> float:
+        return nbytes / self._speeds.memory_bytes_per_second
+
+    def _multiplying(self, tokens: int, elements: float) -> float:
+        return 2 * tokens * elements / self._speeds.matrix_flops
+
+    def _embedding(self, batch: MicroBatch) -> Pass:
+        once = self._moving(4 * batch.input_ids.size * self._work.footprint.hidden_bytes)
+        return Pass(once, once, 3 * once)
+
+    def _head(self, batch: MicroBatch) -> Pass:
+        footprint, scheduler, targets = self._work.footprint, self._work.scheduler, len(batch.targets)
+        elements = footprint.vocabulary * footprint.hidden_bytes // self._item_bytes
+        trained = any(scheduler.units[unit].trained for unit in scheduler.units_of(scheduler.head))
+        weights = ceil_div(targets, self._shaping.loss_slice_tokens) * elements * (2 * self._item_bytes + 8 * trained)
+        logits = targets * footprint.vocabulary * _LOGIT_BYTES[self._compiled]
+        return Pass((2 + trained) * self._multiplying(targets, elements) + self._moving(weights + logits), 0, 0)
+
+    def _layer(self, products: _Products, shape: AttentionShape | None, sinks: bool, batch: MicroBatch) -> Pass:
+        tokens, (rows, length), size = batch.input_ids.size, batch.input_ids.shape, self._shaping.layer_slice_tokens
+        slices = ceil_div(length, size or length)
+        passes = _PASSES[self._compiled and slices == 1]
+        between = self._moving(passes * tokens * products.widths * self._item_bytes)
+        weights = self._moving(slices * products.elements * self._item_bytes)
+        # With few tokens, a product waits for its weights, or for the fp32 total of their gradient.
+        forward = max(self._multiplying(tokens, products.used), weights)
+        totals = self._moving(slices * 8 * products.elements * products.trained / max(1.0, products.used))
+        backward = forward + max(self._multiplying(tokens, products.trained), totals)
+        attending = again = 0.0
+        if shape:
+            pairs = sum(map(shape.pairs, batch.documents)) if batch.documents else rows * shape.pairs(length)
+            attending = again = pairs * self._pair_seconds(shape, sinks, length, sliced=slices > 1)
+            if size and slices > 1:
+                again *= shape.pairs(length - memo_tokens(length, size, self._shaping.swap_from)) / shape.pairs(length)
+        recompute = forward * (1 - products.needless / max(1.0, products.used))
+        return Pass(
+            forward + between + attending,
+            recompute + between + again,
+            backward + 2 * between + _ATTENTION_BACKWARD * attending,
+        )
+
+    def _pair_seconds(self, shape: AttentionShape, sinks: bool, length: int, *, sliced: bool) -> float:
+        """In forward, for one query and one key."""
+        windowed = (shape.window or length) < length and not (self._on_gpu and self._item_bytes == 2)
+        if shape.fusable and (sliced or not (sinks or windowed)):
+            return 3 / (1 + _ATTENTION_BACKWARD) * shape.pair_flops / self._speeds.attention_flops
+        return shape.pair_flops / self._speeds.matrix_flops + self._moving(_SCORE_BYTES * shape.heads)
+
+
+def _products(plan: UnitPlan, needless: frozenset[str], expert_share: float) -> _Products:
+    used = trained = skipped = widths = 0.0
+    for tensor in plan.unit.tensors:
+        if len(tensor.shape) >= 2 and tensor.elements and "bias" not in tensor.name:
+            share = expert_share if ".experts." in tensor.name else 1.0
+            elements = tensor.elements * (share / _EXPERT_EFFICIENCY if share < 1 else 1.0)
+            used += elements
+            trained += elements * (tensor.name not in plan.frozen)
+            skipped += elements * (tensor.name in needless)
+            widths += share * tensor.elements * (1 / tensor.shape[-1] + 1 / tensor.shape[-2])
+    return _Products(used, trained, skipped, widths, plan.unit.elements)

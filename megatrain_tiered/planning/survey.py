@@ -1,0 +1,50 @@
+"""What `plan` must know of the data: the length of every sequence, and enough of them to make up a typical step."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from megatrain_tiered.data.records import NOT_TRAINED, Row
+
+_MOST_OUTLINES = 8192
+
+
+class _Outline(NamedTuple):
+    length: int
+    trained: int
+    documents: tuple[int, ...]
+
+    def row(self) -> Row:
+        labels = np.where(np.arange(self.length) < self.length - self.trained, NOT_TRAINED, 0)
+        return Row(np.zeros_like(labels), labels, self.documents)
+
+
+@dataclass(frozen=True)
+class Survey:
+    lengths: np.ndarray
+    outlines: list[_Outline]  # of evenly spaced sequences, shortest first
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> "Survey":
+        lengths, outlines, spacing = array("i"), [], 1
+        for number, row in enumerate(rows):
+            lengths.append(len(row.input_ids))
+            if number % spacing == 0:
+                outlines.append(_Outline(len(row.input_ids), row.trained_tokens, row.document_lengths))
+                if len(outlines) == _MOST_OUTLINES:
+                    outlines, spacing = outlines[::2], 2 * spacing
+        return cls(np.array(lengths), sorted(outlines))
+
+    @classmethod
+    def full(cls, length: int, sequences: int) -> "Survey":
+        """Sequences that all have this length, and are trained throughout."""
+        return cls(np.full(sequences, length), [_Outline(length, length - 1, (length,))])
+
+    def typical(self, count: int) -> list[Row]:
+        """So many sequences, whose lengths are spread as the data's are."""
+        outlines = [self.outlines[(2 * number + 1) * len(self.outlines) // (2 * count)] for number in range(count)]
+        rows = {outline: outline.row() for outline in set(outlines)}
+        return [rows[outline] for outline in outlines]
