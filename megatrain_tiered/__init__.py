@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from megatrain_tiered.interchange.exporting import export
     from megatrain_tiered.interchange.importing import convert
     from megatrain_tiered.planner.plan import plan
+    from megatrain_tiered.planning.doctor import doctor
     from megatrain_tiered.report.plot import plot_stats
     from megatrain_tiered.report.stats import stats
     from megatrain_tiered.report.trace import write_trace
@@ -28,6 +29,7 @@ __all__ = [
     "TrainResult",
     "Verification",
     "convert",
+    "doctor",
     "export",
     "plan",
     "plot_stats",
@@ -47,6 +49,7 @@ _MODULES = {
     "TrainResult": "trainer.run",
     "Verification": "store.verification",
     "convert": "interchange.importing",
+    "doctor": "planning.doctor",
     "export": "interchange.exporting",
     "plan": "planner.plan",
     "plot_stats": "report.plot",

@@ -15,6 +15,7 @@ from rich.text import Text
 
 import megatrain_tiered as api
 from megatrain_tiered.cli import views
+from megatrain_tiered.cli.doctor_view import doctor_text
 from megatrain_tiered.cli.options import Grouped, gather, run_options
 from megatrain_tiered.cli.plan_view import plan_text
 from megatrain_tiered.cli.terminal import console, display, printable
@@ -221,3 +222,16 @@ def rollback(store: Path, step: int, yes: bool) -> None:
     with display() as shown:
         api.rollback(store, step, progress=shown.progress)
     click.echo(printable(f"{store} is at step {step}."))
+
+
+@main.command()
+@click.argument("folder", metavar="[DIR]", type=_FOLDER, default=".")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+def doctor(folder: Path, as_json: bool) -> None:
+    """Measure this machine, and say what it lacks.
+
+    The disk is timed in DIR, by default the current folder, with up to 3 GiB of files that are removed again.
+    """
+    with display():
+        found = api.doctor(folder)
+    click.echo(json.dumps(found) if as_json else doctor_text(found))

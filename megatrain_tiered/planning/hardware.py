@@ -41,11 +41,16 @@ def usable_host_bytes(root: Path = Path("/"), *, sharers: int = 1) -> int:
     """How large `sharers` processes like this could grow together: by free RAM, and by the limit of each cgroup."""
     own = psutil.Process().memory_info()
     private = sharers * (own.rss - getattr(own, "shared", 0))
-    return min([psutil.virtual_memory().available + private, *(room + private for room in _cgroup_room(root))])
+    return private + min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroups(root))])
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
-    """The limit less what cannot be reclaimed, for each cgroup above this process, in version 1 or 2."""
+def cgroup_limit_bytes(root: Path = Path("/")) -> int | None:
+    """Version 1 has a huge number for no limit."""
+    return min((limit for limit, _ in _cgroups(root) if limit < 1 << 62), default=None)
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and what cannot be reclaimed, for each cgroup above this process, in version 1 or 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "":
@@ -58,7 +63,13 @@ def _cgroup_room(root: Path) -> Iterator[int]:
         for folder in (mount / each for each in (group, *group.parents)):
             if (limit := _text(folder / limit_file).strip()).isdigit():
                 counts = re.findall(rf"^(?:{used}) (\d+)$", _text(folder / "memory.stat"), re.MULTILINE)
-                yield int(limit) - sum(map(int, counts))
+                yield int(limit), sum(map(int, counts))
+
+
+def file_system(path: Path) -> str | None:
+    """Of mounts on the same point, the last one hides the others."""
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), None)
 
 
 def _text(path: Path) -> str:

@@ -17,10 +17,12 @@ import torch
 from megatrain_tiered.cache.arena import Arena
 from megatrain_tiered.chunks import ALIGNMENT
 from megatrain_tiered.machine import free_bytes
+from megatrain_tiered.planning.hardware import file_system
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.quantities import GIB, MIB
 from megatrain_tiered.store import files
-from megatrain_tiered.store.backends import IO_THREADS, Backend, aligned_buffer, choose_backend
+from megatrain_tiered.store.backends import IO_THREADS, Backend, Buffer, aligned_buffer, choose_backend
+from megatrain_tiered.store.gds import aligned_tensor
 
 _HEADS, _SHARED_HEADS, _HEAD_WIDTH = 8, 2, 128  # few heads, so that a long sequence fits in little memory
 _QUERY_COPIES = 12  # attention's inputs, output, gradients and fp32 accumulator, in units of the queries
@@ -41,9 +43,17 @@ class CopySpeeds(NamedTuple):
 def measure_speeds(
     folders: Sequence[Path], device: torch.device, dtype: torch.dtype, *, seconds: float = 1.0, memory_bytes: int = GIB
 ) -> Speeds:
+    disk = disk_bytes_per_second(folders, seconds=seconds, memory_bytes=memory_bytes)
+    return speeds_beside(disk, device, dtype, seconds=seconds, memory_bytes=memory_bytes)
+
+
+def speeds_beside(
+    disk: float, device: torch.device, dtype: torch.dtype, *, seconds: float = 1.0, memory_bytes: int = GIB
+) -> Speeds:
+    """Where the disk's speed is known already."""
     copies = copy_bytes_per_second(device, seconds=seconds, memory_bytes=min(memory_bytes, 128 * MIB))
     return Speeds(
-        disk_bytes_per_second=disk_bytes_per_second(folders, seconds=seconds, memory_bytes=memory_bytes),
+        disk_bytes_per_second=disk,
         copy_bytes_per_second=copies.one_way,
         duplex_bytes_per_second=copies.duplex,
         memory_bytes_per_second=memory_bytes_per_second(device, seconds=seconds, memory_bytes=memory_bytes),
@@ -65,27 +75,46 @@ def disk_speeds(
     seconds: float = 1.0,
     memory_bytes: int = GIB,
     space_bytes: int = 3 * GIB,
+    device: torch.device | None = None,
 ) -> DiskSpeeds:
-    """Of all the folders together, in files of up to 16 MiB that take at most half of the free space."""
+    """Of all the folders together, in files of up to 16 MiB that take at most half of the free space.
+
+    The buffers are on the host, unless a `device` is given for the gds backend.
+    """
     with files.explained("write", folders[0]), ExitStack() as stack:
         trials = [stack.enter_context(scratch_folder(folder)) for folder in folders]
         backend = backend or choose_backend("auto", trials)
         space_bytes = min(space_bytes, *(free_bytes(folder) // 2 for folder in folders))
+        if any(file_system(folder.resolve()) == "tmpfs" for folder in folders):  # its files are memory too
+            space_bytes = memory_bytes = min(space_bytes, memory_bytes // 2)
         buffers = 2 + IO_THREADS * (backend.name == "mmap")
         size = _aligned(min(16 * MIB, memory_bytes // buffers, space_bytes // IO_THREADS))
-        source, sink = aligned_buffer(size), aligned_buffer(size)
-        np.random.default_rng(0).random(out=source.view(np.float64))  # a file system may compress
-        return _time_files(trials, backend, source, sink, seconds, max(1, space_bytes // (IO_THREADS * size)))
+        if device is not None:
+            stack.enter_context(_released(device))
+        most_files = max(1, space_bytes // (IO_THREADS * size))
+        return _time_files(trials, backend, *_buffers(size, device), seconds, most_files)
+
+
+def _buffers(size: int, device: torch.device | None) -> tuple[Buffer, Buffer]:
+    source = aligned_buffer(size)
+    np.random.default_rng(0).random(out=source.view(np.float64))  # a file system may compress
+    if device is None:
+        return source, aligned_buffer(size)
+    return aligned_tensor(size, device).copy_(torch.from_numpy(source)), aligned_tensor(size, device)
 
 
 @contextmanager
 def scratch_folder(folder: Path) -> Iterator[Path]:
-    with TemporaryDirectory(prefix=".megatrain-tiered-trial-", dir=folder) as name:
+    try:
+        scratch = TemporaryDirectory(prefix=".megatrain-tiered-trial-", dir=folder)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from error  # not a name that the user never saw
+    with scratch as name:
         yield Path(name)
 
 
 def _time_files(
-    folders: list[Path], backend: Backend, source: np.ndarray, sink: np.ndarray, seconds: float, most_files: int
+    folders: list[Path], backend: Backend, source: Buffer, sink: Buffer, seconds: float, most_files: int
 ) -> DiskSpeeds:
     """Every file has the bytes of `source`, so all threads can read into the one `sink`."""
     owned: list[list[Path]] = [[] for _ in range(IO_THREADS)]

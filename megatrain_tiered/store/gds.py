@@ -105,7 +105,7 @@ class Gds(Direct):
                 return
             cause = f"only {count} of {len(buffer)} bytes were moved"
         except RuntimeError as error:
-            cause = _SOURCE_LINE.sub(" ", str(error)).strip()
+            cause = " ".join(_SOURCE_LINE.sub(" ", str(error)).split())
         full = os.strerror(errno.ENOSPC)
         if writing and (full in cause or free_bytes(path) < len(buffer)):
             raise OSError(errno.ENOSPC, full)

@@ -40,7 +40,7 @@ class Obstacle(NamedTuple):
 def choose_gds(device: torch.device | None, folders: Sequence[Path], *, demanded: bool) -> Gds | None:
     """Unless it is `demanded`, only where true GPUDirect works."""
     if demanded and (refusal := obstacle_to_kvikio(device)):
-        raise OptionError(f"--io gds cannot work: {refusal.cause}. {refusal.fix or 'Use --io auto.'}")
+        raise OptionError(f"--io gds cannot work: {refusal.cause}. {refusal.fix or 'On the CPU, use --io auto.'}")
     obstacle = obstacle_to_gpudirect(device, folders)
     if device is None or (obstacle and not demanded):
         return None
@@ -55,7 +55,7 @@ def choose_gds(device: torch.device | None, folders: Sequence[Path], *, demanded
 def obstacle_to_kvikio(device: torch.device | None) -> Obstacle | None:
     """What keeps `gds` from running even in compatibility mode."""
     if device is None or device.type not in DEVICE_TYPES:
-        return Obstacle("it needs a GPU, and the device is the CPU", "")
+        return Obstacle("it needs a GPU", "")
     extra = "gds-cu12" if (torch.version.cuda or "").startswith("12.") else "gds-cu13"
     try:
         if importlib.util.find_spec("kvikio") is None:

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from megatrain_tiered.planning.hardware import usable_host_bytes
+from megatrain_tiered.planning.hardware import cgroup_limit_bytes, usable_host_bytes
 from megatrain_tiered.quantities import MIB
 
 
@@ -28,3 +28,4 @@ def test_a_cgroup_above_the_process_limits_the_usable_memory(tmp_path, files):
         (tmp_path / name).write_text(text)
     own = psutil.Process().memory_info()
     assert usable_host_bytes(tmp_path) - (own.rss - own.shared) == pytest.approx(200 * MIB, abs=4 * MIB)
+    assert cgroup_limit_bytes(tmp_path) == 300 * MIB

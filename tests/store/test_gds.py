@@ -157,7 +157,7 @@ def test_a_failed_transfer_is_explained_and_not_taken_for_corruption(store, monk
 
 
 def test_gds_is_refused_on_the_cpu(store):
-    with pytest.raises(OptionError, match=r"--io gds cannot work: it needs a GPU.* Use --io auto\."):
+    with pytest.raises(OptionError, match=r"--io gds cannot work: it needs a GPU\. On the CPU, use --io auto\."):
         mt.train(store.path, random_rows(2), device="cpu", io="gds")
 
 
