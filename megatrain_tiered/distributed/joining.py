@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,11 +23,12 @@ def joined(device_name: str) -> Iterator[Group]:
             _meet()
         group = Group()
     except (ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise MegatrainError(
-            f"The ranks could not meet: {str(error).splitlines()[0]} Start each with torchrun. If the machines have "
+            f"The ranks could not meet: {cause}. Start each with torchrun. If the machines have "
             "several networks, name the right one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         ) from None
-    cause = None
+    own = None
     try:
         group.connect_hosts()
         group.connect_devices(_claim_device(group, device_name))
@@ -34,20 +37,43 @@ def joined(device_name: str) -> Iterator[Group]:
         group.fail(error)
         if not isinstance(error, MegatrainError):
             raise
-        cause = error
+        own = error
     finally:
         group.close()
     if group.heartbeat.failure.done():
         failed = RankError(group.heartbeat.failure.result())  # the first: later ones may only follow from it
         first_of_launcher = os.environ.get("LOCAL_RANK", str(group.local_rank)) == "0"
         failed.repeated = not (first_of_launcher or group.heartbeat.lost)
-        raise failed from cause
+        raise failed from own
 
 
 def _meet() -> None:
-    """The group stays for later runs of this process: a second one would find the first one's keys in the store."""
-    dist.init_process_group("gloo", timeout=JOIN_TIMEOUT)
+    """Make the default process group, which stays for later runs of this process."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
+    store = dist.PrefixStore(_unused_prefix(dist.PrefixStore("megatrain_tiered", store), rank, size), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=JOIN_TIMEOUT)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _unused_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """torchrun keeps its store across restarts, and gloo would find the addresses of the dead ranks in it.
+
+    So each rank asks under a name that it has just made up, and rank 0 answers until all have heard.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", name)
+        prefix = store.get(f"answers/{name}").decode()
+        store.add(f"heard/{prefix}", 1)
+        return prefix
+    deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
+    while (heard := store.add(f"heard/{name}", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"only {heard + 1} of {size} came within {JOIN_TIMEOUT}")
+        for other in range(1, size):
+            store.set(f"answers/{store.get(f'asks/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 def _claim_device(group: Group, name: str) -> torch.device:

@@ -101,17 +101,17 @@ def processes(environments, function, *arguments):
 
 
 @contextmanager
-def running(size, function, *arguments):
+def running(size, function, *arguments, store=None):
     """Each rank calls `function`, in the environment that torchrun would give it. No launcher ends a rank."""
-    store = loopback_store()
+    store = store or loopback_store()
     shared = {"WORLD_SIZE": str(size), "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     environments = [shared | {"RANK": str(number), "LOCAL_RANK": str(number)} for number in range(size)]
     with processes(environments, function, *arguments) as ranks:
         yield ranks
 
 
-def launch(size, function, *arguments):
-    with running(size, function, *arguments) as ranks:
+def launch(size, function, *arguments, store=None):
+    with running(size, function, *arguments, store=store) as ranks:
         return [each.ending() for each in ranks]
 
 

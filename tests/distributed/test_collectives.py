@@ -14,7 +14,7 @@ from megatrain_tiered.data.dataset import Row
 from megatrain_tiered.distributed import group, heartbeat
 from megatrain_tiered.distributed.joining import joined
 from megatrain_tiered.trainer.sharing import deal
-from tests.distributed.support import launch, rank, values
+from tests.distributed.support import launch, loopback_store, rank, values
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -73,6 +73,18 @@ def places():
 
 def test_ranks_are_local_by_name_and_boot_of_their_machine():
     assert values(4, places) == [(0, 0, 2), (1, 0, 1), (0, 1, 2), (3, 0, 1)]
+
+
+def arriving(late):
+    time.sleep(0.3 * (rank() == late))
+    with joined("cpu") as ranks:
+        return ranks.gather(ranks.rank)
+
+
+def test_ranks_meet_again_in_a_store_that_earlier_ones_have_used():
+    store = loopback_store()
+    for late in (0, 0, 1):
+        assert [each.value for each in launch(2, arriving, late, store=store)] == [[0, 1]] * 2
 
 
 def with_the_callers_group(config):
