@@ -64,6 +64,19 @@ def metrics_of(store):
     return [json.loads(line) for line in (store / "metrics.jsonl").read_text().splitlines()]
 
 
+def status_of(store):
+    return json.loads((store / "status.json").read_text())
+
+
+def with_spare_gpu_memory(monkeypatch, nbytes):
+    """The CPU then has a GPU tier too."""
+    monkeypatch.setattr("megatrain_tiered.planning.choices.spare_gpu_bytes", lambda *_: nbytes)
+
+
+def with_slices(monkeypatch, tokens):
+    monkeypatch.setattr("megatrain_tiered.planning.choices.MICRO_BATCH_TOKENS", {"cpu": tokens, "cuda": tokens})
+
+
 def tensors_in(folder):
     return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
 

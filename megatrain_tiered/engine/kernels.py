@@ -1,6 +1,6 @@
 """What a run computes with: PyTorch's kernels one by one, or what torch.compile fuses them into."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface
@@ -10,6 +10,8 @@ from megatrain_tiered.model import attention
 from megatrain_tiered.model.loss import Criterion, summed_cross_entropy
 from megatrain_tiered.model.stages import LayerRunner, run_layer
 from megatrain_tiered.optim.adamw import AdamW, CompiledAdamW
+
+_NOT_PLAIN = ("sliding_window", "softcap", "s_aux", "documents", "slice_attention")
 
 
 class Kernels(NamedTuple):
@@ -25,6 +27,12 @@ def eager_kernels(tile_elements: int, device: torch.device) -> Kernels:
 
 def compiled_kernels() -> Kernels:
     """Nothing is compiled until it first runs. The weights are inputs, so all layers of a kind share their kernels."""
-    # Attention stays outside: it has its own kernels, and its choice among them depends on the lengths.
-    AttentionInterface.register(attention.STREAMED, torch.compiler.disable(attention.attend))
+    uncompiled = torch.compiler.disable(attention.attend)
+
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        """Other than plain attention chooses its blocks by the lengths, and would be compiled again for each."""
+        plain = all(kwargs.get(name) is None for name in _NOT_PLAIN)
+        return (attention.attend if plain else uncompiled)(*args, **kwargs)
+
+    AttentionInterface.register(attention.STREAMED, attend)
     return Kernels(True, compiled(run_layer), compiled(summed_cross_entropy), CompiledAdamW())

@@ -208,6 +208,7 @@ def _with_memo(work: Work, room: Room, plain: Shaping) -> Shaping:
         speeds, everything = room.speeds(), swapping(0)
         slots = _useful_slots(everything.scheduler, [everything.sizes.hidden_bytes])
         in_memory = slots * work.scheduler.chunk_bytes <= _host_room(work, room, everything, slots)
+        in_memory &= room.host.cache_bytes is None or room.host.least_slots(slots) == slots
         rate = speeds.copy_bytes_per_second if in_memory else speeds.disk_bytes_per_second / room.host.sharers
         shape = max(work.attention, key=lambda each: each.window or work.longest)
         keys = 2 * bytes_of(shape.memo(1, size)) / size / rate * speeds.attention_flops / shape.pair_flops

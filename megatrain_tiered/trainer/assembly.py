@@ -113,7 +113,7 @@ def assemble(
     shaping = _agreed_shaping(work, first_room := room(), earlier, ranks)
     placement = place(work, first_room, shaping)
     hardware.release_cached(device)
-    compute = _compute(staged, config, work, shaping, dtype, ranks)
+    compute = _compute(staged, config, work, shaping, dtype, ranks=ranks)
     stack.callback(compute.release)
     if on_gpu or options.torch_compile:
         compute.kernels = warm_up(compute, work, shaping, datasets[0])
@@ -172,7 +172,7 @@ def _agreed_shaping(work: Work, room: Room, earlier: dict[str, Any], ranks: Rank
 
 
 def _compute(
-    staged: StagedModel, config: Any, work: Work, shaping: Shaping, dtype: torch.dtype, ranks: Ranks
+    staged: StagedModel, config: Any, work: Work, shaping: Shaping, dtype: torch.dtype, *, ranks: Ranks
 ) -> Compute:
     buffers, sliced = Buffers(shaping.sizes, shaping.scheduler, work.plans, staged.device, dtype), None
     if shaping.layer_slice_tokens:

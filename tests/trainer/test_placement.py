@@ -1,16 +1,27 @@
 """Where the state lies, and whether the run was stopped, changes no bit of the result."""
 
 import errno
-import json
 import logging
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import megatrain_tiered as mt
 from megatrain_tiered.quantities import KIB, MIB
-from tests.support import assert_same_bits, make_store, metrics_of, random_rows, tensors_in, tiny_config, tiny_model
+from tests.fake_kvikio import fake_kvikio
+from tests.support import (
+    assert_same_bits,
+    make_store,
+    metrics_of,
+    random_rows,
+    status_of,
+    tensors_in,
+    tiny_config,
+    tiny_model,
+    with_spare_gpu_memory,
+)
 
 ROWS = random_rows(20)  # seven steps of six rows cross into a second epoch
 SMALLEST = "128KiB"
@@ -71,14 +82,6 @@ def test_exported_weights_are_bit_identical(baseline, tmp_path, placement):
     assert [(line["step"], line["loss"]) for line in metrics] == list(enumerate(losses, start=1))
 
 
-def with_spare_gpu_memory(monkeypatch, nbytes):
-    monkeypatch.setattr("megatrain_tiered.planning.choices.spare_gpu_bytes", lambda *_: nbytes)
-
-
-def status_of(store):
-    return json.loads((store / "status.json").read_text())
-
-
 @pytest.mark.parametrize(
     ("tier", "spare", "planes", "held"),
     [
@@ -103,6 +106,17 @@ def test_so_are_they_whatever_stays_on_the_gpu(baseline, tmp_path, monkeypatch, 
     assert bool(scheduler["kept"]) == bool(planes)
     assert scheduler["held"] in held
     assert (metrics[-2]["cache_hit_rate"] == 1) == (held == {3})
+
+
+@pytest.mark.parametrize(("cache", "spare"), [(SMALLEST, 0), ("512KiB", 300 * KIB)])
+def test_and_with_gds(baseline, tmp_path, monkeypatch, cache, spare):
+    store, options, weights, _ = baseline
+    with_spare_gpu_memory(monkeypatch, spare)
+    with fake_kvikio() if options["device"] == "cpu" else nullcontext(pytest.importorskip("kvikio")):
+        found, metrics = trained(store, tmp_path, (3,), io="gds", cache_size=cache, gpu_tier="all", **options)
+    assert_same_bits(found, weights)
+    assert status_of(tmp_path / "run")["io"] == "gds"
+    assert metrics[-1]["disk_write_bytes"] > 0
 
 
 def test_the_smallest_cache_is_the_smallest_accepted(tmp_path):

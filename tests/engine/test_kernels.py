@@ -1,0 +1,111 @@
+"""--torch-compile. Compiling is slow, so one model serves all the tests that are not marked slow."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import megatrain_tiered as mt
+from megatrain_tiered.chunks import ALIGNMENT, EXP_AVG, EXP_AVG_SQ, GRADIENT, REMAINDER, WEIGHT
+from megatrain_tiered.optim.adamw import CompiledAdamW, Segment, Update
+from megatrain_tiered.optim.master import join, split
+from megatrain_tiered.quantities import MIB
+from tests.architectures import NAMES, architecture
+from tests.support import (
+    first_gradients,
+    flat,
+    make_store,
+    masters,
+    metrics_of,
+    random_rows,
+    relative_error,
+    snapshot,
+    status_of,
+    tiny_config,
+    tiny_model,
+    train_reference,
+    weight_error,
+    with_spare_gpu_memory,
+)
+
+ROWS = random_rows(60)
+SHARED = {"batch_size": 6, "learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.1}
+OPTIONS = SHARED | {"compute_dtype": "fp32", "micro_batch_size": 3, "no_shuffle": True, "lr_scheduler_type": "constant"}
+
+
+def kernels_of(store):
+    with mt.Store.open(store).checkpoint() as checkpoint:
+        return checkpoint.run["rounding"]["kernels"]
+
+
+def test_a_compiled_run_matches_pytorch_whatever_its_placement_and_compiles_once(tmp_path, monkeypatch, device):
+    model = tiny_model(tiny_config("qwen2"))
+    store, start, graphs = make_store(tmp_path, model), snapshot(model), []
+    options = OPTIONS | {"device": device, "torch_compile": True}
+    torch.compiler.reset()
+    counters.clear()
+
+    def count_graphs(metrics):
+        graphs.append(counters["stats"]["unique_graphs"])
+
+    first = mt.train(store, ROWS, output_dir=tmp_path / "a", gpu_tier="off", on_step=count_graphs, **options).store
+    with_spare_gpu_memory(monkeypatch, 64 * MIB)
+    for stop in (4, None):
+        mt.train(store, ROWS, stop_after=stop, on_step=count_graphs, **options)
+    expected = train_reference(model.to(device), ROWS, steps=10, **SHARED)
+
+    assert (kernels_of(first), graphs) == ("compiled", [3] * 20)  # the layer, the loss and the update
+    assert [line["loss"] for line in metrics_of(first)] == pytest.approx([loss for loss, _ in expected], rel=1e-5)
+    assert [line["grad_norm"] for line in metrics_of(first)] == pytest.approx([norm for _, norm in expected], rel=1e-5)
+    assert weight_error(first, model, start) <= 2e-4
+    assert status_of(store)["scheduler"]["held"] == 3
+    assert flat(masters(store)).equal(flat(masters(first)))
+
+
+def test_without_a_compiler_the_run_says_so_and_is_the_eager_one(tmp_path, monkeypatch, caplog):
+    store, options = make_store(tmp_path), OPTIONS | {"device": "cpu", "max_steps": 2}
+    eager = mt.train(store, ROWS, output_dir=tmp_path / "eager", **options).store
+    torch.compiler.reset()
+    with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),), "fx_graph_cache": False}):
+        mt.train(store, ROWS, torch_compile=True, **options)
+    assert "--torch-compile failed, so this run is not compiled" in caplog.text
+    assert kernels_of(store) == "eager"
+    assert flat(masters(store)).equal(flat(masters(eager)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_fused_update_is_torchs_adamw_and_leaves_the_rest_alone(device, dtype):
+    torch.manual_seed(0)
+    size, rate = 3 * ALIGNMENT, 1e-3
+    start = torch.randn(size, device=device) * torch.logspace(-6, 1, size, device=device)[torch.randperm(size)]
+    planes = {plane: torch.zeros(size, dtype=torch.int16, device=device) for plane in (WEIGHT, REMAINDER)}
+    planes |= {plane: torch.zeros(size, device=device) for plane in (EXP_AVG, EXP_AVG_SQ)}
+    split(start.clone(), planes[WEIGHT], planes[REMAINDER])
+    decaying, plain, frozen = (each.clone() for each in start.split(ALIGNMENT))
+    reference = torch.optim.AdamW(
+        [{"params": [decaying]}, {"params": [plain], "weight_decay": 0}], rate, weight_decay=0.1
+    )
+    segments, fused = [Segment(0, ALIGNMENT, True), Segment(ALIGNMENT, 2 * ALIGNMENT, False)], CompiledAdamW()
+    for count in range(1, 6):
+        planes[GRADIENT] = torch.randn(size, device=device).to(dtype)
+        decaying.grad, plain.grad, _ = (0.3 * planes[GRADIENT].float()).split(ALIGNMENT)
+        reference.step()
+        settings = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "weight_decay": 0.1, "clip_factor": 0.3}
+        fused.apply(Update(count=count, learning_rate=rate, **settings), segments, planes)
+
+    join(planes[WEIGHT], planes[REMAINDER], found := torch.empty_like(start))
+    torch.testing.assert_close(found, torch.cat([decaying, plain, frozen]), rtol=1e-6, atol=1e-5 * rate)
+    assert found[-ALIGNMENT:].equal(frozen)
+    assert (planes[WEIGHT].view(torch.bfloat16).float() - found).abs().equal((found.bfloat16().float() - found).abs())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_every_architecture_has_the_same_gradients_compiled(tmp_path, device, name):
+    store, rows = make_store(tmp_path, architecture(name)), random_rows(4, 12, 30)
+    torch.compiler.reset()
+    expected_loss, expected = first_gradients(store, rows, device=device, micro_batch_size=2, output_dir=tmp_path / "a")
+    loss, gradients = first_gradients(store, rows, device=device, micro_batch_size=2, torch_compile=True)
+    assert kernels_of(store) == "compiled"
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert relative_error(flat(gradients), flat(expected)) < 2e-5

@@ -1,0 +1,83 @@
+"""The lanes' events order everything that needs it, although the CPU would hide it if they did not."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+
+import megatrain_tiered as mt
+from megatrain_tiered import counters
+from megatrain_tiered.engine.buffers import BufferSizes
+from megatrain_tiered.quantities import KIB, MIB
+from megatrain_tiered.ranks import Ranks
+from megatrain_tiered.trainer import assembly
+from tests.engine.races import detecting
+from tests.fake_kvikio import fake_kvikio
+from tests.support import make_store, random_rows, tiny_config, tiny_model, with_slices, with_spare_gpu_memory
+
+ROWS = random_rows(4, 30, 40)
+
+
+class OneOfTwo(Ranks):
+    """The collectives touch their tensors, and exchange nothing."""
+
+    size = 2
+
+    def touch(self, tensor, rank=None):
+        tensor.mul_(1)
+
+    all_gather = reduce_scatter = broadcast = reduce = all_reduce = touch
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    configs = {tied: tiny_config(num_hidden_layers=4, tie_word_embeddings=tied) for tied in (False, True)}
+    return {tied: make_store(tmp_path_factory.mktemp("order"), tiny_model(each)) for tied, each in configs.items()}
+
+
+def run(store, tmp_path, monkeypatch, *, spare=0, slices=None, ranks=None, deaf=None, **options):
+    sizes_of = BufferSizes.of
+    monkeypatch.setattr(BufferSizes, "of", lambda *args, **given: sizes_of(*args, **given | {"overlapped": True}))
+    with_spare_gpu_memory(monkeypatch, spare)
+    if slices:
+        with_slices(monkeypatch, slices)
+    if ranks:
+        for name in ("study", "_compute"):
+            original = getattr(assembly, name)
+            changed = {"ranks": ranks.size if name == "study" else ranks}
+            monkeypatch.setattr(assembly, name, partial(lambda f, new, *a, **k: f(*a, **k | new), original, changed))
+    options = {"micro_batch_size": 1, "batch_size": 2, "compute_dtype": "bf16", "cache_size": "512KiB"} | options
+    with fake_kvikio() if options.get("io") == "gds" else nullcontext(), detecting(monkeypatch, deaf) as detector:
+        mt.train(store, ROWS, device="cpu", output_dir=tmp_path / "run", **options)
+    return detector
+
+
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (False, {"cache_size": "128KiB"}),
+        (True, {"compute_dtype": "fp32", "cache_size": None, "eval_data": ROWS[:1], "eval_steps": 1}),
+        (False, {"spare": 900 * KIB, "save_steps": 1, "freeze": ["embed", "layers.0"]}),
+        (True, {"spare": 64 * MIB, "gpu_tier": "activations"}),
+        (False, {"slices": 24, "spare": 100 * KIB}),
+        (False, {"io": "gds", "spare": 300 * KIB}),
+        (True, {"ranks": OneOfTwo(), "no_save": True, "batch_size": 1, "max_steps": 2}),
+    ],
+    ids=["small-cache", "fp32-evaluation", "tier-frozen", "held", "slices", "gds", "ranks"],
+)
+def test_nothing_races_and_the_host_never_waits_inside_a_step(stores, tmp_path, monkeypatch, tied, options):
+    detector = run(stores[tied], tmp_path, monkeypatch, **options)
+    assert (detector.races, detector.host_waits) == (set(), set())
+
+
+@pytest.mark.parametrize(
+    "lane",
+    [counters.UPLOAD]
+    + [
+        pytest.param(lane, marks=pytest.mark.slow)
+        for lane in (counters.COMPUTE, counters.UPDATE, counters.DOWNLOAD, counters.SAVE, counters.RESTORE)
+    ],
+)
+def test_a_lane_that_ignores_its_events_is_found_out(stores, tmp_path, monkeypatch, lane):
+    races = run(stores[False], tmp_path, monkeypatch, deaf=lane, no_save=True).races
+    assert any(f"on {lane} does not wait" in race for race in races)
