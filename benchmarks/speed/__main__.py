@@ -17,7 +17,8 @@ from benchmarks.speed.runner import Runner
 from benchmarks.speed.steps import Duration
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.errors import OptionError
-from megatrain_tiered.quantities import parse_duration
+from megatrain_tiered.quantities import parse_duration, parse_size
+from megatrain_tiered.store.layout import valid_chunk_bytes
 
 _FOLDER = click.Path(file_okay=False, path_type=Path, resolve_path=True)
 
@@ -61,6 +62,8 @@ def run(folder: Path, names: tuple[str, ...], **flags: Any) -> None:
         cases = list(_varied(chosen(names), flags))
         timed, case_seconds = parse_duration(flags["timed"]), parse_duration(flags["case_time"])
         run_seconds = parse_duration(flags["max_time"]) if flags["max_time"] else math.inf
+        if flags["chunk_size"] and not valid_chunk_bytes(parse_size(flags["chunk_size"])):
+            raise OptionError(f"--chunk-size is {flags['chunk_size']}, but must be a power of two, as for convert.")
     except OptionError as error:
         raise click.UsageError(str(error)) from error
     runner = Runner(

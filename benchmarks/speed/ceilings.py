@@ -58,8 +58,9 @@ def layer_alone(trial: Workload, compiles: bool, seconds: float) -> Result:
 
 
 def _layer_calls(trial: Workload, device: torch.device) -> list[tuple[Any, ...]]:
-    """Each layer with the arguments that the model gives it. sdpa has no attention sinks, which the MoE needs."""
-    attention.register()
+    """Each layer with the arguments that the model gives it."""
+    # sdpa has no sinks, so the MoE takes the trainer's attention. Its loop over blocks would take minutes to compile.
+    transformers.AttentionInterface.register(attention.STREAMED, torch.compiler.disable(attention.attend))
     sparse = {"attn_implementation": attention.STREAMED, "experts_implementation": "grouped_mm"}
     with device:
         model = build_model(trial.model, torch.bfloat16, **(sparse if trial.model.experts else {})).train()

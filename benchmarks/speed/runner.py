@@ -91,8 +91,8 @@ class Runner:
             (self._scratch / "config.json").write_text(json.dumps(ours[0].workload.model.config()))
             try:
                 mt.convert(self._scratch, self._scratch / "store", random_init=True, chunk_size=self.chunk_size)
-            except mt.MegatrainError as error:
-                refusal = str(error)
+            except Exception as error:  # the peers and the other models can still run
+                refusal = f"convert failed: {error}"
         for trial, case in trials.items():
             self._layers[trial] = self._record({"ceiling": f"layer of {case.workload.name}"} | self._result(worker))
         while builds:

@@ -62,6 +62,7 @@ class Worker:
 
 
 def _serve(connection: Connection) -> None:
+    os.environ["HF_HUB_OFFLINE"] = "1"
     import transformers.modeling_utils  # noqa: F401
 
     while True:

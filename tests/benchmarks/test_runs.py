@@ -1,0 +1,76 @@
+"""The benchmarks from end to end, on tiny workloads."""
+
+import json
+import zipfile
+from importlib.util import find_spec
+
+import pytest
+import torch
+from click.testing import CliRunner
+from matplotlib.image import imread
+
+from benchmarks import store_cache
+from benchmarks.speed.__main__ import main
+from benchmarks.speed.cases import CASES, INFINITY, OURS, REFLOW, ZERO3
+
+
+def run(folder, *arguments):
+    flags = ["--out", str(folder / "out"), "--tiny", "--steps", "2"]
+    outcome = CliRunner().invoke(main, ["run", str(folder), *arguments, *flags], catch_exceptions=False)
+    lines = [json.loads(line) for line in (folder / "out/results.jsonl").read_text().splitlines()]
+    assert [json.loads(line).keys() for line in outcome.stdout.splitlines()] == [line.keys() for line in lines]
+    assert [path.name for path in folder.iterdir()] == ["out"]
+    return outcome, [line for line in lines if "case" in line]
+
+
+def test_a_run_goes_on_after_a_failure_and_can_be_reported(tmp_path):
+    outcome, (failed, done) = run(
+        tmp_path, "8GiB-32k", "--tune", "cache-size=1KiB", "--tune", "", "--eager", "--traces"
+    )
+    assert outcome.exit_code == 1 and "below the smallest cache" in failed["error"]
+    assert "| floor | 8GiB-32k | share of the floor |" in outcome.stderr
+
+    assert done["step_seconds"] == pytest.approx(sum(done["each_step_seconds"][2:]) / 2)
+    assert done["tokens_per_second"] == pytest.approx(4 * 32 / done["step_seconds"])
+    assert 0 < done["layer_seconds"] < done["each_step_seconds"][-1]
+    assert done["each_loss"][-1] < done["each_loss"][0]
+    assert done["disk_read_bytes"] and done["disk_write_bytes"] and done["floor_share"] > 0
+    with zipfile.ZipFile(tmp_path / "out/traces.zip") as archive:
+        (trace,) = (json.loads(archive.read(name)) for name in archive.namelist())
+    assert trace["traceEvents"][0]["args"] == {"name": "step 4"}
+
+    shown = CliRunner().invoke(main, ["report", str(tmp_path / "out/results.jsonl"), "--plot", str(tmp_path / "a.png")])
+    assert shown.exit_code == 0 and shown.stdout.strip() == outcome.stderr.strip()
+    assert imread(tmp_path / "a.png").std() > 0
+
+
+def test_cases_that_have_no_time_are_recorded_as_such(tmp_path):
+    outcome, results = run(tmp_path, "floor", "--max-time", "0")
+    assert outcome.exit_code == 1
+    assert [each["error"] for each in results] == ["the run's time was up before it began"] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("systems", [{OURS}, {"FSDP2", "plain PyTorch"}, {INFINITY, ZERO3, REFLOW}], ids=min)
+def test_every_case_trains(tmp_path, systems):
+    if INFINITY in systems and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    needs_gpu = {name for name, case in CASES.items() if case.system == REFLOW or case.settings.get("io") == "gds"}
+    names = [name for name, case in CASES.items() if case.system in systems]
+    names = [name for name in names if torch.cuda.is_available() or name not in needs_gpu]
+    _, results = run(tmp_path, *names, "--eager")
+    assert {each["case"]: each.get("error") for each in results} == dict.fromkeys(names)
+    assert all(each["each_loss"][-1] < each["each_loss"][-2] for each in results if each["system"] == OURS)
+
+
+def test_the_store_benchmark_moves_what_a_step_would(tmp_path):
+    chunk_bytes, units, tiles = 16384, 5, 8
+    parameters, shape = (
+        units * tiles * chunk_bytes // 2,
+        {"units": units, "tiles": tiles, "chunk_bytes": chunk_bytes, "seconds": 0.05},
+    )
+    small = store_cache.measure(tmp_path, slots=8, **shape)
+    assert small["step_disk_bytes"] == pytest.approx(30 * parameters + 2 * (units - 3) * chunk_bytes, rel=0.05)
+    assert small["share_of_bare"] == pytest.approx(2 * small["bytes_per_second"] / sum(small["bare_bytes_per_second"]))
+    assert store_cache.measure(tmp_path, slots=14 * units * tiles, **shape)["step_disk_bytes"] == 0
+    assert list(tmp_path.iterdir()) == []
