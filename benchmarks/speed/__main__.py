@@ -13,6 +13,7 @@ import yaml
 
 from benchmarks.speed import report as reports
 from benchmarks.speed.cases import CASES, OURS, ROWS, SETTINGS, Case, cases_of, chosen
+from benchmarks.speed.prediction import replanned
 from benchmarks.speed.runner import Runner
 from benchmarks.speed.steps import Duration
 from megatrain_tiered.config import TrainOptions
@@ -87,11 +88,12 @@ def run(folder: Path, names: tuple[str, ...], **flags: Any) -> None:
 @main.command()
 @click.argument("results", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw tokens/s against host RAM.")
-def report(results: tuple[Path, ...], plot: Path | None) -> None:
+@click.option("--replan", is_flag=True, help="Predict our cases again, with the planner as it is now.")
+def report(results: tuple[Path, ...], plot: Path | None, replan: bool) -> None:
     """Turn the results.jsonl of one or more runs into Markdown tables."""
     try:
         lines = reports.read_lines(results)
-        click.echo(reports.markdown(lines))
+        click.echo(reports.markdown(replanned(lines) if replan else lines))
         if plot:
             reports.plot(lines, plot)
     except (OSError, ValueError) as error:

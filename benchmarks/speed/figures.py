@@ -1,15 +1,10 @@
-"""What follows from one of our measured cases, the ceilings of its run, and the planner's prediction for it."""
-
-from typing import Any
+"""What follows from one of our measured cases, its caps, and the ceilings of its run."""
 
 from benchmarks.speed.cases import Case
 from benchmarks.speed.floor import LayerSeconds, Rooms, floor_seconds, spare_gpu_bytes
 from benchmarks.speed.steps import Result
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.planning.speeds import Speeds
-
-PREDICTED = {"step_seconds": "step_seconds", "host_bytes": "peak_host_bytes", "gpu_bytes": "peak_gpu_bytes"}
-"""The planner's figures, and the measured ones that they predict."""
 
 
 def rooms(case: Case, *, cache_bytes: int, runtime_bytes: int, gpu_bytes: int) -> Rooms:
@@ -47,14 +42,3 @@ def against_budgets(case: Case, result: Result) -> Result:
         "budget_share": max(shares, default=None),
         "reserved_over_allocated": reserved / allocated if allocated else None,
     }
-
-
-def against_plan(result: Result, plan: dict[str, Any]) -> Result:
-    """An error is positive where the planner says more than was measured."""
-    errors = {key: plan[key] / result[measured] - 1 for key, measured in PREDICTED.items() if result[measured]}
-    return {"plan": {key: plan[key] for key in PREDICTED}, "plan_error": errors}
-
-
-def plan_holds(errors: dict[str, float]) -> bool:
-    """Time within 15%, and memory within 10% and never under."""
-    return all(abs(error) <= 0.15 if key == "step_seconds" else 0 <= error <= 0.1 for key, error in errors.items())

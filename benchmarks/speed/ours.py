@@ -14,7 +14,7 @@ from benchmarks.speed.cases import Case
 from benchmarks.speed.steps import Duration, Result, summary
 from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
 from megatrain_tiered.counters import Interval
-from megatrain_tiered.report.metrics import TIMELINE, read_json
+from megatrain_tiered.report.metrics import STATUS, TIMELINE, read_json
 from megatrain_tiered.report.stats import TIME_LABELS
 
 WARM_STEPS = 2  # the first has no update to apply, and the second makes the files that later steps overwrite
@@ -55,14 +55,14 @@ def run(case: Case, duration: Duration, scratch: Path, store: Path, trace: Path 
     timed = steps[WARM_STEPS:]
     if not duration.is_over(timed) or any(step["tokens"] != workload.tokens for step in timed):
         raise ValueError(f"the run did not make its timed steps of {workload.tokens:,} tokens")
-    result, stats = summary(workload, steps, WARM_STEPS), mt.stats(store)
+    result, status = summary(workload, steps, WARM_STEPS), read_json(store / STATUS)
     intervals = [Interval(*each) for each in read_json(store / TIMELINE)["intervals"]]
     layer_seconds = timeline.layer_seconds(intervals)
     if trace:
         mt.write_trace(store, trace)
     return result | {
         **{key: mean(step[key] for step in timed) for key in (*TIME_LABELS, "cache_hit_rate")},
-        "cache_bytes": stats["cache_bytes"],
+        **{key: status[key] for key in ("cache_bytes", "gpu_tier_bytes", "held_layers")},
         "micro_batches": timed[-1]["micro_batches"],
         "layer_seconds": layer_seconds,
         "layer_tflops": workload.layer_flops / layer_seconds / 1e12,

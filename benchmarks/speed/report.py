@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.cases import FSDP2, INFINITY, OURS, PLAIN, REFLOW, ZERO3
-from benchmarks.speed.figures import PREDICTED, plan_holds
+from benchmarks.speed.prediction import PREDICTED, plan_holds
 from benchmarks.speed.steps import Result
 from benchmarks.speed.verdicts import Verdict, verdicts
 from megatrain_tiered.quantities import GIB

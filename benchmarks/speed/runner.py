@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +20,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import megatrain_tiered as mt
-from benchmarks.speed import figures
+from benchmarks.speed import figures, prediction
 from benchmarks.speed.cases import FSDP2, INFINITY, NEED_FLOORS, OURS, PLAIN, REFLOW, ZERO3, Case
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.worker import Failure, Worker
@@ -52,7 +53,7 @@ class Runner:
     def __post_init__(self) -> None:
         self._run = datetime.now().isoformat(timespec="milliseconds")
         self._lines: list[Result] = []
-        self._machine: Result | None = None
+        self._machine: Result = {}
         self._layers: dict[Workload, Result] = {}
         self._spare: Worker | None = None
         self._trial_seconds = 0.02 if self.tiny else 1.0
@@ -84,7 +85,7 @@ class Runner:
         ours, refusal = [case for case in cases if case.system == OURS], None
         trials = {each.workload.trial(): each for each in ours if self.all_floors or each.name in NEED_FLOORS}
         trials = {trial: case for trial, case in trials.items() if trial not in self._layers}
-        worker = self._take_worker(another=True) if trials or self._machine is None else None
+        worker = self._take_worker(another=True) if trials or not self._machine else None
         for trial in trials:
             worker.start("ceilings:layer_alone", trial, self.compiles, self._trial_seconds)
         if ours:
@@ -98,7 +99,7 @@ class Runner:
         while builds:
             with closing(builds.pop()) as build:
                 self._result(build)  # a failure shows again in the cases that need it
-        if self._machine is None:
+        if not self._machine:
             if any("error" in layer for layer in self._layers.values()):  # its process may be beyond use
                 worker.close()
                 worker = self._take_worker(another=True)
@@ -118,8 +119,10 @@ class Runner:
         with TemporaryDirectory(dir=self._scratch) as name, closing(self._take_worker(another=not last)) as worker:
             trace = Path(name, "trace.json")
             more = (store, trace if self.traces else None) if case.system == OURS else ()
+            predict = partial(prediction.predict, case, store, self._machine) if case.system == OURS else dict
+            plan = None if prediction.is_described(self._machine) else predict()  # its trials need a quiet machine
             worker.start(_JOBS[case.system], case, self.duration, Path(name), *more)
-            plan = self._plan(case, store) if case.system == OURS else {}
+            plan = plan or predict()
             result = self._result(worker)
             if trace.exists():
                 with zipfile.ZipFile(self.out / TRACES, "a", zipfile.ZIP_DEFLATED) as archive:
@@ -128,20 +131,16 @@ class Runner:
             result |= self._figures(case, result, plan)
         return result | {"wall_seconds": time.monotonic() - start}
 
-    def _plan(self, case: Case, store: Path) -> Result:
-        return {"error": "there is no planner"}
-
     def _figures(self, case: Case, result: Result, plan: Result) -> Result:
         found, layer = figures.against_budgets(case, result), self._layers.get(case.workload.trial(), {})
-        if self._machine and "speeds" in self._machine and "token_seconds" in layer:
+        if "speeds" in self._machine and "token_seconds" in layer:
             found |= figures.against_ceilings(case, result, self._machine, layer)
-        if "error" in plan:
-            return found | {"warnings": [*result["warnings"], f"No prediction: {plan['error']}"]}
-        return found | figures.against_plan(result, plan)
+        return found | prediction.against_plan(result, plan)
 
     def _heading(self, case: Case) -> Result:
         names = {"case": case.name, "system": case.system, "workload": case.workload.name}
-        return names | {"settings": dict(case.settings), "tuning": case.tuning, "tiny": self.tiny}
+        changes = {"tuning": case.tuning, "chunk_size": self.chunk_size, "tiny": self.tiny}
+        return names | {"settings": dict(case.settings)} | changes
 
     def _record(self, line: Result) -> Result:
         line = line | {"run": self._run}

@@ -1,9 +1,11 @@
 """Verdicts and tables, from invented results."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.speed import figures, report
+from benchmarks.speed import figures, prediction, report
 from benchmarks.speed.__main__ import main
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.verdicts import verdicts
@@ -69,12 +71,31 @@ def test_the_share_of_a_cap_counts_child_processes():
 )
 def test_a_plan_holds_within_15_percent_of_the_time_and_up_to_10_percent_over_the_memory(seconds, host_gib, holds):
     plan = {"step_seconds": seconds, "host_bytes": host_gib * GIB, "gpu_bytes": 22 * GIB}
-    assert figures.plan_holds(figures.against_plan(result("8GiB-32k", 10), plan)["plan_error"]) == holds
+    assert prediction.plan_holds(prediction.against_plan(result("8GiB-32k", 10), plan)["plan_error"]) == holds
+
+
+def test_a_result_can_be_predicted_again_on_a_machine_without_its_gpu(monkeypatch):
+    def plan(source, **options):
+        layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
+        assert (layers, options["gpu_model"], options["disk_bandwidth"], options["host_memory"]) == (
+            8,
+            "H200",
+            3e9,
+            GIB,
+        )
+        return {"step_seconds": 11, "host_bytes": 3 * GIB, "gpu_bytes": 22 * GIB}
+
+    monkeypatch.setattr("megatrain_tiered.plan", plan)
+    machine = {"run": "first", "device": "NVIDIA H200", "host_bytes": 0, "speeds": {"disk_bytes_per_second": 3e9}}
+    ours = result("8GiB-32k", 10, settings={"host_memory": GIB}, cache_bytes=1, chunk_size=None, plan_error={})
+    found = prediction.replanned([machine, ours, ours | {"run": "second"}])
+    assert found[1]["plan_error"] == pytest.approx({"step_seconds": 0.1, "host_bytes": 0, "gpu_bytes": 0})
+    assert found[2]["plan_error"] == {}
 
 
 def test_the_tables():
     ours = result("3.5GiB-gpu-32k", 10, floor_seconds=8, floor_share=0.8, tuning="seed=1")
-    ours |= figures.against_plan(ours, {"step_seconds": 9, "host_bytes": 3.15 * GIB, "gpu_bytes": 23.1 * GIB})
+    ours |= prediction.against_plan(ours, {"step_seconds": 9, "host_bytes": 3.15 * GIB, "gpu_bytes": 23.1 * GIB})
     assert report.markdown([result("infinity-32k", 32), ours, result("plain-32k")]).splitlines() == [
         "| case | system | s/step | tokens/s | model TFLOPS | of the floor | host GiB | GPU GiB | disk GB |",
         "| --- | --- | --- | --- | --- | --- | --- | --- | --- |",

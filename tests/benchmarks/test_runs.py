@@ -1,9 +1,12 @@
 """The benchmarks from end to end, on tiny workloads."""
 
 import json
+import time
 import zipfile
+from contextlib import closing
 from importlib.util import find_spec
 
+import psutil
 import pytest
 import torch
 from click.testing import CliRunner
@@ -12,6 +15,7 @@ from matplotlib.image import imread
 from benchmarks import store_cache
 from benchmarks.speed.__main__ import main
 from benchmarks.speed.cases import CASES, INFINITY, OURS, REFLOW, ZERO3
+from benchmarks.speed.worker import Failure, Worker
 
 
 def run(folder, *arguments):
@@ -35,6 +39,7 @@ def test_a_run_goes_on_after_a_failure_and_can_be_reported(tmp_path):
     assert 0 < done["layer_seconds"] < done["each_step_seconds"][-1]
     assert done["each_loss"][-1] < done["each_loss"][0]
     assert done["disk_read_bytes"] and done["disk_write_bytes"] and done["floor_share"] > 0
+    assert done["plan_error"]["step_seconds"] == pytest.approx(done["plan"]["step_seconds"] / done["step_seconds"] - 1)
     with zipfile.ZipFile(tmp_path / "out/traces.zip") as archive:
         (trace,) = (json.loads(archive.read(name)) for name in archive.namelist())
     assert trace["traceEvents"][0]["args"] == {"name": "step 4"}
@@ -48,6 +53,17 @@ def test_cases_that_have_no_time_are_recorded_as_such(tmp_path):
     outcome, results = run(tmp_path, "floor", "--max-time", "0")
     assert outcome.exit_code == 1
     assert [each["error"] for each in results] == ["the run's time was up before it began"] * 4
+
+
+@pytest.mark.slow
+def test_a_worker_that_hangs_or_dies_is_a_failure_and_no_more(tmp_path):
+    before = set(psutil.Process().children())
+    with (tmp_path / "log").open("w") as log, closing(Worker(log)) as dying, closing(Worker(log)) as hanging:
+        with pytest.raises(Failure, match="ended with status 3"):
+            dying.start("worker:sys.exit", 3).result(time.monotonic() + 120)
+        with pytest.raises(Failure, match="time ran out"):
+            hanging.start("worker:time.sleep", 600).result(time.monotonic() + 1)
+    assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.slow
