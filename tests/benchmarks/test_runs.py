@@ -27,12 +27,11 @@ def run(folder, *arguments):
     return outcome, [line for line in lines if "case" in line]
 
 
-def test_a_run_goes_on_after_a_failure_and_can_be_reported(tmp_path):
-    outcome, (failed, done) = run(
-        tmp_path, "8GiB-32k", "--tune", "cache-size=1KiB", "--tune", "", "--eager", "--traces"
-    )
-    assert outcome.exit_code == 1 and "below the smallest cache" in failed["error"]
-    assert "| floor | 8GiB-32k | share of the floor |" in outcome.stderr
+def test_a_run_goes_on_without_its_peer_and_can_be_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.speed.runner.find_spec", lambda name: None)
+    outcome, (failed, done) = run(tmp_path, "vs-infinity-32k", "--eager", "--traces")
+    assert outcome.exit_code == 1 and failed["error"] == "DeepSpeed is not installed"
+    assert "| at least 1.45x | peer failed |" in outcome.stderr
 
     assert done["step_seconds"] == pytest.approx(sum(done["each_step_seconds"][2:]) / 2)
     assert done["tokens_per_second"] == pytest.approx(4 * 32 / done["step_seconds"])
@@ -53,6 +52,13 @@ def test_cases_that_have_no_time_are_recorded_as_such(tmp_path):
     outcome, results = run(tmp_path, "floor", "--max-time", "0")
     assert outcome.exit_code == 1
     assert [each["error"] for each in results] == ["the run's time was up before it began"] * 4
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_after_a_case_that_the_trainer_refuses(tmp_path):
+    outcome, (failed, done) = run(tmp_path, "8GiB-32k", "--tune", "cache-size=1KiB", "--tune", "seed=1", "--eager")
+    assert outcome.exit_code == 1 and "below the smallest cache" in failed["error"]
+    assert "| floor | 8GiB-32k (seed=1) | share of the floor |" in outcome.stderr and done["floor_share"] > 0
 
 
 @pytest.mark.slow
