@@ -8,10 +8,10 @@ order, so the oldest unfinished one can always run.
 import threading
 import time
 from _thread import LockType
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from queue import SimpleQueue
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from megatrain_tiered.chunks import Access, Chunk
 from megatrain_tiered.counters import DISK_WAIT, Interval, Traffic
 from megatrain_tiered.store.backends import IO_THREADS
 
-_MOST_TRANSFER_INTERVALS = 100_000  # of a step: no timeline shows more
+_MOST_TRANSFER_INTERVALS = 20_000  # of a step, for its timeline
 
 
 class Disk(Protocol):
@@ -78,23 +78,22 @@ class ChunkCache:
         """The next `count` chunks of the schedule. Blocks until they have arrived."""
         if transfers := self._residency.admit(count):
             self._start(transfers)
-        leases = []
+        leases, slot_io, views = [], self._slot_io, self._views
         for access, slot in self._residency.current(count):
-            if (running := self._slot_io[slot]) and running.locked():
+            if (running := slot_io[slot]) and running.locked():
                 self._wait(running, _label("", *access.chunk[:2]))
-            if (data := self._views[slot]) is None:
-                data = self._views[slot] = self._arena.tensors[slot]
+            if (data := views[slot]) is None:
+                data = views[slot] = self._arena.tensors[slot]
             if access.nbytes < self._slot_bytes:
                 data = data[: access.nbytes]
-            leases.append(Lease(access, data, self._fences[slot]))
+            leases.append(tuple.__new__(Lease, (access, data, self._fences[slot])))  # twice as quick as Lease()
         self.raise_failure()
         return leases
 
     def release(self, count: int, fence: Fence | None) -> None:
         """Give back what `acquire` returned. The device may go on using it until `fence`."""
-        for _, slot in self._residency.current(count):
+        for slot in self._residency.release(count):
             self._fences[slot] = fence
-        self._residency.release(count)
         if transfers := self._residency.admit(0):
             self._start(transfers)
 
@@ -146,7 +145,6 @@ class ChunkCache:
             self._prune_at = 2 * len(self._chunk_io) + 1024
 
     def _work(self) -> None:
-        track, disk, intervals = threading.current_thread().name, self._disk, self._intervals
         while job := self._jobs.get():
             (slot, written, fetched), running, earlier, fence = job
             try:
@@ -156,18 +154,22 @@ class ChunkCache:
                             pass
                 if fence:
                     fence.synchronize()
-                for verb, move, access in (("write ", disk.write, written), ("read ", disk.read, fetched)):
-                    if access and self._failure is None:  # after one failure, nothing more is written
-                        chunk, _, nbytes = access
-                        start = time.perf_counter()
-                        move(chunk, self._arena.arrays[slot, :nbytes])
-                        if len(intervals) < _MOST_TRANSFER_INTERVALS:
-                            label = _label(verb, chunk.unit, chunk.plane)
-                            intervals.append(Interval(track, label, start, time.perf_counter()))
+                if written and self._failure is None:  # after one failure, nothing more is written
+                    self._move("write ", self._disk.write, slot, written)
+                if fetched and self._failure is None:
+                    self._move("read ", self._disk.read, slot, fetched)
             except BaseException as error:
                 self._failure = self._failure or error
             finally:
                 running.release()
+
+    def _move(self, verb: str, move: Callable[[Chunk, Any], None], slot: int, access: Access) -> None:
+        chunk, _, nbytes = access
+        start = time.perf_counter()
+        move(chunk, self._arena.arrays[slot, :nbytes])
+        if len(self._intervals) < _MOST_TRANSFER_INTERVALS:
+            track, label = threading.current_thread().name, _label(verb, chunk.unit, chunk.plane)
+            self._intervals.append(Interval(track, label, start, time.perf_counter()))
 
     def _wait(self, running: LockType, label: str) -> None:
         start = time.perf_counter()

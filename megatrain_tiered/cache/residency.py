@@ -11,7 +11,7 @@ access to the next one of its chunk, and all that is known of a slot lies in lis
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from megatrain_tiered.cache.policy import POLICIES
@@ -86,9 +86,11 @@ class Residency:
     def admit(self, needed: int) -> list[Transfer]:
         """Give slots to the next `needed` accesses, and to as many later ones as prefetching allows."""
         transfers: list[Transfer] = []
-        slot_at, prefetched, depth, place = self._slot_at, self._prefetched, self._depth, self._admitted
-        required, count = self._released + needed, len(slot_at)
-        stop = min(len(self._next_use), required + _REACH * depth)
+        place, required = self._admitted, self._released + needed
+        if needed and place >= required:
+            return transfers
+        slot_at, next_use, prefetched, depth = self._slot_at, self._next_use, self._prefetched, self._depth
+        stop, count = min(len(next_use), required + _REACH * depth), len(slot_at)
         while place < stop:
             slot = slot_at[place]
             if slot is None and place >= required and len(prefetched) >= depth:
@@ -103,7 +105,7 @@ class Residency:
                     raise RuntimeError(f"{needed} chunks are needed at once, but the cache has fewer slots")
                 self._hand_over(slot, self._schedule[place], transfers)
                 prefetched.append(place)
-            due = self._due[slot] = self._next_use[place]
+            due = self._due[slot] = next_use[place]
             if due < count:
                 slot_at[due] = slot
             place += 1
@@ -115,10 +117,12 @@ class Residency:
         places = slice(self._released, self._released + count)
         return zip(self._schedule[places], self._slot_at[places], strict=True)  # type: ignore[arg-type]
 
-    def release(self, count: int) -> None:
+    def release(self, count: int) -> list[int]:
+        """Returns the slots of the accesses."""
         place, dirty, origin, traffic = self._released, self._dirty, self._origin, self._traffic
-        for access, slot in self.current(count):
-            chunk, mode, nbytes = self._held[slot] = access
+        slots: list[int] = self._slot_at[place : place + count]  # type: ignore[assignment]
+        for slot in slots:
+            chunk, mode, nbytes = self._held[slot] = self._schedule[place]
             if mode is not _CREATE and origin[slot] != _BLANK:
                 (traffic.miss if origin[slot] else traffic.hit)[chunk.plane] += nbytes
             origin[slot] = _USED
@@ -135,6 +139,7 @@ class Residency:
         self._released, prefetched = place, self._prefetched
         while prefetched and prefetched[0] < place:
             prefetched.popleft()
+        return slots
 
     def clean(self) -> list[Transfer]:
         """The writes of the dirty chunks that belong in a checkpoint. The caller must see them to their end."""
@@ -152,10 +157,10 @@ class Residency:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
-    def _residents(self) -> list[tuple[int, Access]]:
+    def _residents(self) -> Iterator[tuple[int, Access]]:
         """In the order of last use."""
         slots = sorted(range(len(self._held)), key=self._last_used.__getitem__)
-        return [(slot, access) for slot in slots if (access := self._held[slot])]
+        return ((slot, access) for slot in slots if (access := self._held[slot]))
 
     def _hand_over(self, slot: int, access: Access, transfers: list[Transfer]) -> None:
         evicted, fetched = self._held[slot], None
