@@ -40,6 +40,7 @@ class Group(Ranks):
         # gloo's calls block and cannot be interrupted, so they run beside a main thread that a failure can wake.
         self._caller = ThreadPoolExecutor(1, thread_name_prefix="collectives")
         self._on_gpu = False
+        self._aborting: threading.Thread | None = None
 
     def connect_hosts(self) -> None:
         self._groups["hosts"] = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
@@ -60,6 +61,8 @@ class Group(Ranks):
     def close(self) -> None:
         """Waits for the other ranks, so that no launcher stops one that is still saving or clearing up."""
         self.heartbeat.leave()
+        if self._aborting:
+            self._aborting.join()
         while self._groups:  # dropping a group closes its connections, which ends the calls that others gave up on
             dist.destroy_process_group(self._groups.popitem()[1])
         self._caller.shutdown()
@@ -128,7 +131,8 @@ class Group(Ranks):
     def _release_gpu(self, failure: Future[str]) -> None:
         """End the kernels that wait for a rank that will not come. What they leave is never saved: a commit raises."""
         if self.size > 1 and (devices := self._groups.get("devices")):
-            threading.Thread(target=devices.abort, daemon=True).start()
+            self._aborting = threading.Thread(target=devices.abort, daemon=True)
+            self._aborting.start()
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -66,14 +66,25 @@ def _drive(path: Path) -> int:
 
 
 def check_run_space(
-    writer: Writer, scheduler: Scheduler, *, step_bytes: int, cache_bytes: int, commits: int | None, keep: int
+    writer: Writer,
+    scheduler: Scheduler,
+    *,
+    step_bytes: int,
+    cache_bytes: int,
+    commits: int | None,
+    keep: int,
+    local_ranks: int,
 ) -> None:
-    """Refuse a run that is sure to fill a drive, and warn of one that may. `commits` is None if it saves by time."""
+    """Refuse a run that is sure to fill a drive, and warn of one that may. `commits` is None if it saves by time.
+
+    A drive other than the store's is taken to be this machine's own, and to hold the work of its `local_ranks`.
+    """
     store, demand = writer.store, Demand.of(scheduler, step_bytes=step_bytes, cache_bytes=cache_bytes)
     held = len([step for step in store.steps() if step > 0])
     by_drive = partial(demand.by_drive, store.path, writer.work_folders, keep=keep, held=held)
     for path, needed in by_drive(commits=1 if commits is None else commits).items():
-        require_space(path, needed, "This run", SPACE_FIX)
+        share = needed if path == store.path else needed * local_ranks // scheduler.ranks
+        require_space(path, share, "This run", SPACE_FIX)
     if commits is None and (needed := by_drive(commits=keep + 1)[store.path]) > (free := free_bytes(store.path)):
         logger.warning(
             "If it runs long enough to save more than once, this run will need %s at %s, where %s is free.",

@@ -140,14 +140,16 @@ def _prepare(
     rounding, most_rows = assembly.rounding | {"ranks": ranks.size}, ceil_div(options.batch_size, ranks.size)
     step_bytes = assembly.token_bytes * assembly.grouping.most_tokens(dataset.lengths, most_rows)[1]
     commits = ceil_div(last_step - step, options.save_steps) if options.save_steps else None
-    check_run_space(
-        writer,
-        assembly.scheduler,
-        step_bytes=step_bytes,
-        cache_bytes=assembly.cache_bytes,
-        commits=0 if options.no_save else commits,
-        keep=options.save_total_limit,
-    )
+    if ranks.local_rank == 0:
+        check_run_space(
+            writer,
+            assembly.scheduler,
+            step_bytes=step_bytes,
+            cache_bytes=assembly.cache_bytes,
+            commits=0 if options.no_save else commits,
+            keep=options.save_total_limit,
+            local_ranks=ranks.local_size,
+        )
     if step and ranks.leads:
         logger.info("Resuming at step %d of %d.", step, inputs.total_steps)
         records.note_new_length(earlier, options, inputs.total_steps)

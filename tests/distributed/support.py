@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
+import torch
 import torch.distributed as dist
 
 import megatrain_tiered as mt
 
-CONTEXT = multiprocessing.get_context("forkserver")
+# An import may start CUDA, which does not survive a fork.
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "megatrain_tiered.cli.main",
@@ -36,6 +39,10 @@ class Ending:
     status: int
     value: object  # what the function returned, or the text of its MegatrainError
     log: str
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def rank():

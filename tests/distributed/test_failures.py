@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import random
 import shutil
 import signal
 import time
@@ -17,7 +18,7 @@ from megatrain_tiered.store import files, locks
 from megatrain_tiered.store.staging import Staging
 from megatrain_tiered.store.writer import Writer
 from megatrain_tiered.trainer import stopping
-from tests.distributed.support import CPU, launch, rank, running, train_on, values
+from tests.distributed.support import CPU, launch, rank, running, slow, train_on, values
 from tests.support import flat, make_store, masters, metrics_of, random_rows, tiny_config, tiny_model, write_jsonl
 
 ROWS = random_rows(16)
@@ -73,6 +74,16 @@ def test_a_refusal_on_any_rank_ends_all_with_its_message_and_leaves_nothing(stor
     assert not (tmp_path / "run").exists()
 
 
+def on_a_nearly_full_disk(store, free_bytes):
+    shutil.disk_usage = lambda path: SimpleNamespace(free=free_bytes)
+    mt.train(store, ROWS, **OPTIONS)
+
+
+def test_the_disk_must_have_room_for_the_shares_of_all_ranks(store):
+    two_checkpoints = 2 * 12 * mt.stats(store)["parameters"]
+    assert all("This run needs" in each.value for each in launch(2, on_a_nearly_full_disk, store, two_checkpoints))
+
+
 def broken(store, victim, owner, name, call, how):
     """On rank `victim`, `how` comes before that call of the method."""
     heartbeat.SILENCE_SECONDS, heartbeat.GRACE_SECONDS = (3, 2) if how in (hang, stuck) else (60, 30)
@@ -113,10 +124,10 @@ def bug():
 @pytest.mark.parametrize(
     ("victim", "owner", "name", "call", "saved"),
     [
-        (1, Compute, "end", 3, [0, 2]),
-        (1, Staging, "move", 5, [0]),
+        slow(1, Compute, "end", 3, [0, 2]),
+        slow(1, Staging, "move", 5, [0]),
         (1, Staging, "hand_over", 2, [0, 2]),
-        (0, Staging, "seal", 2, [0, 2]),
+        slow(0, Staging, "seal", 2, [0, 2]),
     ],
     ids=["in a step", "moving its chunks", "before they are durable", "rank 0 before the manifest"],
 )
@@ -127,6 +138,37 @@ def test_when_a_rank_is_killed_the_other_says_so_and_a_restart_is_exact(
     assert (endings[victim].status, endings[1 - victim].status) == (-signal.SIGKILL, 1)
     assert f"Rank {victim} on " in endings[1 - victim].value and "has died" in endings[1 - victim].value
     assert mt.Store.open(store).steps() == saved
+    assert_resumes_exactly(store, prepared)
+
+
+def killed_at_operation(store, victim, number):
+    """Returns how many operations on the store's files this rank made."""
+    from tools.failures.operations import intercepted  # it installs an audit hook that cannot be removed
+
+    seen = []
+
+    def count(operation, path):
+        seen.append(operation)
+        if (rank(), len(seen)) == (victim, number):
+            die()
+
+    with intercepted(store, count):
+        mt.train(store, ROWS, **OPTIONS)
+    return len(seen)
+
+
+@pytest.fixture(scope="module")
+def operations(prepared):
+    return values(2, killed_at_operation, shutil.copytree(prepared / "store", prepared / "counted"), None, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_a_rank_killed_before_any_file_operation_loses_nothing(store, prepared, operations, seed):
+    victim = seed % 2
+    number = random.Random(seed).randint(1, operations[victim])
+    endings = launch(2, killed_at_operation, store, victim, number)
+    assert (endings[victim].status, endings[1 - victim].status) == (-signal.SIGKILL, 1)
     assert_resumes_exactly(store, prepared)
 
 
@@ -161,6 +203,7 @@ def without_locks(*arguments):
     broken(*arguments)
 
 
+@pytest.mark.slow
 def test_nor_can_one_whose_locks_have_expired(store, prepared):
     """As on NFS, when a machine comes back after its lease has run out."""
     with running(2, without_locks, store, 1, Staging, "move", 5, hang) as (leader, hung):

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import megatrain_tiered as mt
 from megatrain_tiered.cli.views import stats_text
-from tests.distributed.support import CPU, rank, train_on, values
+from tests.distributed.support import CPU, rank, slow, train_on, values
 from tests.support import (
     flat,
     make_store,
@@ -38,7 +39,7 @@ def assert_close_to(store, other):
     assert (found - expected).norm() / (expected - start).norm() <= 2e-4
 
 
-@pytest.mark.parametrize(("size", "tied"), [(2, False), (2, True), (3, False), (3, True)])
+@pytest.mark.parametrize(("size", "tied"), [(2, False), slow(2, True), slow(3, False), (3, True)])
 def test_ranks_match_pytorch_with_clipping_unequal_tokens_and_a_last_batch_of_one_row(tmp_path, size, tied):
     model = tiny_model(tiny_config(tie_word_embeddings=tied))
     store, start, rows, held_out = make_store(tmp_path, model), snapshot(model), random_rows(15), random_rows(8, seed=1)
@@ -70,7 +71,7 @@ def test_ranks_match_pytorch_with_clipping_unequal_tokens_and_a_last_batch_of_on
             {"micro_batch_size": 1},  # the router's loss is that of each micro-batch
         ),
         (tiny_config(), {"freeze": ["embed_tokens", "layers.0.", "layers.2.mlp.up_proj"]}),
-        (tiny_config(), {"packing": "isolated", "max_length": 64, "batch_size": 3}),
+        slow(tiny_config(), {"packing": "isolated", "max_length": 64, "batch_size": 3}),
     ],
     ids=["router loss", "frozen tensors", "packed rows"],
 )
@@ -84,6 +85,7 @@ def test_three_ranks_match_one(tmp_path, config, options):
         assert column(tmp_path / "three", key) == column(store, key)
 
 
+@pytest.mark.slow
 def test_bf16_ranks_track_one(tmp_path):
     store, rows = make_store(tmp_path), random_rows(8)
     options = PLAIN | {"compute_dtype": "bf16", "batch_size": 8, "max_steps": 4}
@@ -98,7 +100,9 @@ def stopped_and_resumed(store, rows, options):
     mt.train(store, rows, cache_size="1MiB", cache_policy="lru", save_steps=1, **options)
 
 
-@pytest.mark.parametrize(("tied", "dtype"), [(False, "fp32"), (True, "bf16")])
+@pytest.mark.parametrize(
+    ("tied", "dtype"), [slow(False, "fp32"), slow(False, "bf16"), (True, "fp32"), slow(True, "bf16")]
+)
 def test_resuming_with_as_many_ranks_is_exact_whatever_the_cache(tmp_path, tied, dtype):
     store = make_store(tmp_path, tiny_model(tiny_config(tie_word_embeddings=tied, attention_dropout=0.1)))
     values(3, stopped_and_resumed, store, random_rows(14), CPU | {"batch_size": 4, "compute_dtype": dtype})
@@ -136,7 +140,7 @@ def kernel_bytes(store, rows, options):
     return counters() - before, steps
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [slow(2), 3])
 def test_each_rank_moves_its_share_of_the_bytes(tmp_path, size):
     store, rows = make_store(tmp_path, chunk_size="16KiB"), random_rows(6, 5, 8)
     options = CPU | {"batch_size": 6, "max_steps": 5, "cache_size": "384KiB", "cache_policy": "lru", "no_save": True}
@@ -155,8 +159,9 @@ def test_each_rank_moves_its_share_of_the_bytes(tmp_path, size):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_one_rank_under_a_launcher_gives_the_bits_of_a_run_without(tmp_path, device):
+def test_one_rank_under_a_launcher_gives_the_bits_of_a_run_without(tmp_path, device, monkeypatch):
     store, rows, options = make_store(tmp_path), random_rows(12), CPU | {"batch_size": 4, "device": device}
     train_on(1, store, rows, output_dir=tmp_path / "launched", eval_data=rows, **options)
+    monkeypatch.setitem(sys.modules, "megatrain_tiered.distributed.joining", None)  # so that importing it fails
     mt.train(store, rows, **options)
     assert flat(masters(store)).equal(flat(masters(tmp_path / "launched")))

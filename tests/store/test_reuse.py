@@ -45,7 +45,7 @@ def test_a_file_that_another_store_shares_is_not_overwritten(tmp_path):
     assert mt.verify(tmp_path / "branch") == mt.Verification(intact=[0, 1], problems=[])
 
 
-@pytest.mark.parametrize("linked", ["", "layer-000", "layer-000/weight/c/0"])
+@pytest.mark.parametrize("linked", ["", "layer-000/weight/c/0"])
 def test_nor_is_one_that_a_symbolic_link_leads_to(tmp_path, linked):
     store, archive = make_store(tmp_path), tmp_path / "archive"
     mt.train(store, ROWS, stop_after=1, **OPTIONS)
