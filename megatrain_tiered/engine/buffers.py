@@ -34,7 +34,7 @@ class Placed(NamedTuple):
 class BufferSizes:
     """In elements, except where the name says otherwise."""
 
-    weights: tuple[int, int]
+    weights: int
     exact: int
     accumulators: tuple[int, ...]
     tied_accumulator: int
@@ -54,8 +54,9 @@ class BufferSizes:
         tied = trained[0] if scheduler.tied else 0
         turns = min(2, scheduler.ranks)  # the ranks sum one accumulator while the other fills
         trained[0] -= tied
+        beside = [max(elements[1:-1][turn::2], default=0) for turn in (0, 1)]  # the largest odd layer, and even one
         return cls(
-            weights=(max(elements[0::2]), max(elements[1::2])),
+            weights=max(size + beside[stage % 2] for stage, size in enumerate(elements)),
             exact=max(sum(stop - start for unit in stage for start, stop in unit.exact) for stage in stages),
             accumulators=tuple(max(trained[turn::turns]) for turn in range(turns)),
             tied_accumulator=tied,
@@ -72,12 +73,14 @@ class BufferSizes:
         staging_bytes = self.staged * (self.stagings * (sum(ITEM_BYTES.values()) + self.item_bytes) + 8)
         fp32_elements = 2 * self.exact + sum(self.accumulators) + self.tied_accumulator
         hidden_bytes = 2 * (self.hidden_bytes + self.memo_bytes) + self.workspace_bytes
-        return sum(self.weights) * self.item_bytes + 4 * fp32_elements + hidden_bytes + staging_bytes
+        return self.weights * self.item_bytes + 4 * fp32_elements + hidden_bytes + staging_bytes
 
 
 class WeightBuffer(Guarded):
-    def __init__(self, values: torch.Tensor, exact: torch.Tensor) -> None:
-        super().__init__()
+    """Where a stage has its weights, and after its backward its gradient."""
+
+    def __init__(self, values: torch.Tensor, exact: torch.Tensor, within: Sequence[Guarded]) -> None:
+        super().__init__(within)
         self.values, self.exact = values, exact
 
 
@@ -108,7 +111,7 @@ class Buffers:
             return torch.zeros(elements, dtype=dtype, device=device)
 
         self.dtype, self._tied = dtype, scheduler.tied
-        self.weights = [WeightBuffer(zeros(elements, dtype), zeros(sizes.exact)) for elements in sizes.weights]
+        self.weights = _weight_buffers(scheduler, zeros(sizes.weights, dtype), [zeros(sizes.exact) for _ in range(2)])
         # These hold all micro-batches end to end: at a boundary between stages, and at the end of a layer's attention.
         self.hidden = [FlatBuffer(zeros(sizes.hidden_bytes, torch.uint8)) for _ in range(2)]
         self.memos = [FlatBuffer(zeros(sizes.memo_bytes, torch.uint8)) for _ in range(2)]
@@ -127,7 +130,7 @@ class Buffers:
         return self.accumulators[-1 if self._tied and unit == 0 else unit % (len(self.accumulators) - 1)]
 
     def _place(self, stage: int, units: tuple[int, ...], plans: Sequence[UnitPlan]) -> dict[int, Placed]:
-        buffer = self.weights[stage % 2]
+        buffer = self.weights[stage]
         exact = [tensor for unit in units for tensor in plans[unit].exact]
         exact_starts = dict(zip(exact, accumulate((t.padded_stop - t.offset for t in exact), initial=0), strict=False))
         starts = accumulate((plans[unit].unit.elements for unit in units), initial=0)
@@ -138,3 +141,16 @@ class Buffers:
             )
             for unit, start in zip(units, starts, strict=False)
         }
+
+
+def _weight_buffers(scheduler: Scheduler, memory: torch.Tensor, exact: Sequence[torch.Tensor]) -> list[WeightBuffer]:
+    """Even stages lie at the start of `memory`, and odd ones at its end.
+
+    The embedding and the head may overlap in the middle. They are often the largest, and never there together.
+    """
+    turns, middle, buffers = (Guarded(), Guarded()), Guarded(), []
+    for stage in range(len(scheduler.units)):
+        size, turn = sum(scheduler.units[unit].elements for unit in scheduler.units_of(stage)), stage % 2
+        within = [turns[turn], *([middle] if stage in (0, scheduler.head) else [])]
+        buffers.append(WeightBuffer(memory.narrow(0, turn * (len(memory) - size), size), exact[turn], within))
+    return buffers

@@ -121,7 +121,7 @@ class Compute:
         batch, buffers, turn = self._batches[index], self.buffers, stage % 2
         source, target, memo = buffers.hidden[1 - turn], buffers.hidden[turn], buffers.memos[turn]
         hidden, output = self._hidden(source, batch), self._hidden(target, batch)
-        with self.lanes.compute.run(self.labels[stage], reads=[buffers.weights[turn], source], writes=[target, memo]):
+        with self.lanes.compute.run(self.labels[stage], reads=[buffers.weights[stage], source], writes=[target, memo]):
             self._reseed(stage, index)
             if stage == 0:
                 weights = self.weights.bind(stage, trains=False)
@@ -148,7 +148,7 @@ class Compute:
     def head(self, stage: int, index: int) -> None:
         batch, trains = self._batches[index], self._seed is not None
         writes = [self._gradients, self.buffers.accumulator(stage), self.buffers.accumulators[-1]]
-        with self.lanes.compute.run("head", reads=[self.buffers.weights[stage % 2]], writes=writes):
+        with self.lanes.compute.run("head", reads=[self.buffers.weights[stage]], writes=writes):
             if self.router and index == 0:
                 self.router.share(self.ranks)
             self._reseed(stage, index)
@@ -174,7 +174,7 @@ class Compute:
         if stage and not graph:
             with self.lanes.compute.run(label, reads=[self._inputs]):  # a copy, so that the next input can arrive
                 hidden = self._hidden(self._inputs, batch).clone()
-        reads, writes = [buffers.weights[stage % 2], memo], [self._gradients, buffers.accumulator(stage)]
+        reads, writes = [buffers.weights[stage], memo], [self._gradients, buffers.accumulator(stage)]
         with self.lanes.compute.run(label, reads=reads, writes=writes):
             weights, router = self.weights.bind(stage, trains=True, recomputes=True), self.router
             self._reseed(stage, index)

@@ -91,6 +91,10 @@ class Engine:
         self.tier.add_hits(traffic)
         return traffic, intervals + self.lanes.take_intervals()
 
+    def close(self) -> None:
+        """`should_stop` may refer back to the engine, which would hold the GPU's memory until a garbage collection."""
+        self.should_stop = lambda: True
+
     def _step(self, *, update: bool) -> list[Operation]:
         return self.scheduler.step(self._shape.activation_bytes, update=update, memo_bytes=self._shape.memo_bytes)
 

@@ -19,7 +19,7 @@ class Exchange:
         assert operation.stage is not None
         placed, ranks = self._buffers.placed[operation.stage][operation.unit], self._ranks
         span, tiles, even = self._rounds[operation.unit][operation.span]
-        buffer = self._buffers.weights[operation.stage % 2]
+        buffer = self._buffers.weights[operation.stage]
         with self._lanes.exchange.run(self._units[operation.unit].name, writes=[buffer]):
             if even:
                 ranks.all_gather(placed.values[slice(*span)])
@@ -31,7 +31,7 @@ class Exchange:
 
     def finish(self, operation: Operation) -> None:
         unit, ranks = self._units[operation.unit], self._ranks
-        accumulator, buffer = self._buffers.accumulator(operation.unit), self._buffers.weights[operation.unit % 2]
+        accumulator, buffer = self._buffers.accumulator(operation.unit), self._buffers.weights[operation.unit]
         rounds = [each for each in self._rounds[operation.unit].values() if overlaps(unit.trained, *each.span)]
         gradient, label = accumulator.values[: unit.elements], f"{unit.name} gradient"
         with self._lanes.exchange.run(label, writes=[accumulator]):

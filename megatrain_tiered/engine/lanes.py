@@ -4,7 +4,7 @@ On a GPU a lane is a CUDA stream. On the CPU work happens as it is issued, so th
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -17,7 +17,9 @@ from megatrain_tiered.counters import COMPUTE, DOWNLOAD, EXCHANGE, RESTORE, SAVE
 class Guarded:
     """Device memory that several lanes use, with the last event of each lane that wrote it or read it."""
 
-    def __init__(self) -> None:
+    def __init__(self, within: Sequence["Guarded"] = ()) -> None:
+        """Memory that lies `within` other memory takes that one's events for its own."""
+        self.within = within
         self.written: dict[Lane, Any] = {}
         self.read: dict[Lane, Any] = {}
 
@@ -40,7 +42,7 @@ class Lane:
         self, label: str, *, reads: Iterable[Guarded] = (), writes: Iterable[Guarded] = (), after: Iterable[Any] = ()
     ) -> Iterator[None]:
         """Issue work that starts once other lanes are done with its buffers, and the events in `after` are past."""
-        reads, writes = list(reads), list(writes)
+        reads, writes = ([whole for each in given for whole in each.within or [each]] for given in (reads, writes))
         earlier = [each.written for each in reads + writes] + [each.read for each in writes]
         events = [event for uses in earlier for lane, event in uses.items() if lane is not self]
         self._wait({id(event): event for event in (*events, *after) if event is not None}.values())

@@ -34,7 +34,7 @@ class Transfers:
 
     def load(self, operation: Operation, leases: list[Lease]) -> Fence:
         assert operation.stage is not None
-        buffer, label = self._buffers.weights[operation.stage % 2], self._label(operation)
+        buffer, label = self._buffers.weights[operation.stage], self._label(operation)
         if len(leases) == 1:  # bf16 weights are the `weight` plane as it is
             target = self._buffers.placed[operation.stage][operation.unit].values[slice(*operation.span)]
             return self._copy(self._lanes.upload, label, leases, lambda lease: target, buffer, to_device=True)
@@ -52,7 +52,7 @@ class Transfers:
         ]
         staging, _ = self._stage(operation, leases)
         planes = {plane: values[: stop - start] for plane, values in staging.planes.items()}
-        targets = [] if operation.stage is None else [self._buffers.weights[operation.stage % 2]]
+        targets = [] if operation.stage is None else [self._buffers.weights[operation.stage]]
         with self._lanes.update.run(label, writes=[staging, *targets]):
             self._optimizer.apply(update, segments, planes)
             if targets:
@@ -61,7 +61,7 @@ class Transfers:
         return self._copy(self._lanes.download, label, changed, self._in(staging, start), staging, to_device=False)
 
     def offload(self, operation: Operation, leases: list[Lease]) -> Fence:
-        buffer = self._buffers.weights[operation.unit % 2]
+        buffer = self._buffers.weights[operation.unit]
         source, label = buffer.values[slice(*operation.span)], f"{self._label(operation)} gradient"
         return self._copy(self._lanes.download, label, leases, lambda lease: source, buffer, to_device=False)
 

@@ -54,14 +54,20 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear(inputs, weight, bias)
 
 
+@cache
+def _has_wide_product(device: torch.device) -> bool:
+    """Whether a product of bf16 matrices can be added to an fp32 one."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _product_backward(gradient: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     total = _routes[weight.data_ptr()].total
     if total is not None:
         if gradient.dtype == total.dtype:
             total.addmm_(gradient.T, inputs)
-        elif total.is_cuda:
+        elif _has_wide_product(total.device):
             torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, out=total)
-        else:  # the CPU has no product with a wider result
+        else:
             total.add_(gradient.T @ inputs)
     return gradient @ weight
 
@@ -88,10 +94,9 @@ class _Product(torch.autograd.Function):
 class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # Were the input's gradient of no use, the compiler would drop the operator that also adds the weight's.
-        if input.requires_grad and (torch.compiler.is_compiling() or self.weight.data_ptr() in _routes):
-            rows = _Product.apply(input.reshape(-1, self.in_features), self.weight, self.bias)
-            return rows.view(*input.shape[:-1], rows.shape[1])
-        return linear(input, self.weight, self.bias)
+        routed = input.requires_grad and (torch.compiler.is_compiling() or self.weight.data_ptr() in _routes)
+        rows = (_Product.apply if routed else linear)(input.reshape(-1, self.in_features), self.weight, self.bias)
+        return rows.view(*input.shape[:-1], rows.shape[1])
 
 
 class _Lookup(torch.autograd.Function):

@@ -109,7 +109,7 @@ def gpu_limit(device: torch.device, given_bytes: int | None) -> Iterator[int]:
         more = "" if given_bytes is None else ", or raise --gpu-memory"
         raise BudgetError(
             f"The GPU ran out of its {format_size(usable_bytes)}. "
-            f"Lower --micro-batch-size, --max-length or --batch-size{more}."
+            f"Lower --micro-batch-size, --max-length or --batch-size{more}, or leave it more with --gpu-tier off."
         ) from error
     finally:
         torch.cuda.set_per_process_memory_fraction(previous, device)

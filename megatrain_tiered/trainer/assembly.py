@@ -25,6 +25,7 @@ from megatrain_tiered.engine.tier import Tier
 from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.engine.weights import StageWeights
 from megatrain_tiered.interchange.tensor_files import read_safetensors
+from megatrain_tiered.machine import keep_heap_small
 from megatrain_tiered.model.loss import RouterLoss
 from megatrain_tiered.model.probe import can_slice
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton
@@ -117,6 +118,7 @@ def assemble(
     stack.callback(compute.release)
     if on_gpu or options.torch_compile:
         compute.kernels = warm_up(compute, work, shaping, datasets[0])
+        keep_heap_small()
         # On the CPU the buffers are resident by now, and `place` counts them itself.
         last_room = replace(now := room(), held_bytes=now.held_bytes - (0 if on_gpu else shaping.sizes.nbytes))
         placement = place(work, last_room, shaping, measured_gpu_bytes=hardware.release_cached(device))
@@ -227,4 +229,5 @@ def _engine(
         tier=Tier(pools),
         ranks=compute.ranks,
     )
+    stack.callback(engine.close)
     return engine, arena.nbytes, arena.pinned

@@ -31,7 +31,8 @@ class OneOfTwo(Ranks):
 
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
-    configs = {tied: tiny_config(num_hidden_layers=4, tie_word_embeddings=tied) for tied in (False, True)}
+    sizes = {"num_hidden_layers": 4, "vocab_size": 1024}  # the embedding and the head overlap in their buffer
+    configs = {tied: tiny_config(**sizes, tie_word_embeddings=tied) for tied in (False, True)}
     return {tied: make_store(tmp_path_factory.mktemp("order"), tiny_model(each)) for tied, each in configs.items()}
 
 

@@ -1,14 +1,17 @@
 """Peak memory of real processes, as the kernel counts it."""
 
+import gc
 import re
 import subprocess
 import sys
+import weakref
 
 import psutil
 import pytest
 import torch
 
 import megatrain_tiered as mt
+from megatrain_tiered.engine.buffers import Buffers
 from megatrain_tiered.quantities import MIB, parse_size
 from tests.support import COMMAND, make_store, random_rows, run_cli, tiny_config, write_jsonl
 
@@ -96,6 +99,19 @@ def test_gpu_memory_is_a_cap_and_running_out_names_the_option(tmp_path):
     assert 0 < mt.stats(store)["peak_gpu_bytes"] <= 512 * MIB
     with pytest.raises(mt.MegatrainError, match=r"The GPU ran out of its 512 MiB\. Lower --micro-batch-size"):
         mt.train(store, rows, micro_batch_size=128, **options)
+
+
+def test_the_buffers_are_free_as_soon_as_train_returns(tmp_path, monkeypatch):
+    store, made, build = make_store(tmp_path), [], Buffers.__init__
+    monkeypatch.setattr(
+        Buffers, "__init__", lambda self, *args: (build(self, *args), made.append(weakref.ref(self)))[0]
+    )
+    gc.disable()
+    try:
+        mt.train(store, random_rows(4))
+        assert [each() for each in made] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_host_memory_that_is_not_there_is_lowered_with_a_warning(tmp_path, caplog):
