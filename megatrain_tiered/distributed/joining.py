@@ -1,6 +1,7 @@
 """A run's ranks, from their meeting to their parting."""
 
 import atexit
+import logging
 import os
 import time
 import uuid
@@ -13,6 +14,9 @@ import torch.distributed as dist
 from megatrain_tiered.distributed.group import JOIN_TIMEOUT, Group
 from megatrain_tiered.errors import MegatrainError, OptionError, RankError
 from megatrain_tiered.planning.hardware import choose_device
+from megatrain_tiered.ranks import launched
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -49,6 +53,8 @@ def joined(device_name: str) -> Iterator[Group]:
 
 def _meet() -> None:
     """Make the default process group, which stays for later runs of this process."""
+    if (place := launched()) and place[0] == 0 and place[1] > 1:
+        logger.info("Waiting for all %d ranks to start.", place[1])
     store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
     store = dist.PrefixStore(_unused_prefix(dist.PrefixStore("megatrain_tiered", store), rank, size), store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=JOIN_TIMEOUT)

@@ -26,7 +26,7 @@ def plot_stats(store: str | os.PathLike[str], file: str | os.PathLike[str]) -> N
     opened, target = Store.open(store), Path(file)
     if target.suffix.lower() not in _FORMATS:
         raise OptionError(f"--plot {target} must end in {', '.join(_FORMATS)}.")
-    lines: list[dict[str, Any]] = [line | {"planes": None} for line in read_metrics(opened.path)]
+    lines: list[dict[str, Any]] = [line | {"planes": None, "ranks": None} for line in read_metrics(opened.path)]
     if not lines:
         raise StoreError(f"{opened.path} has no step to plot yet. Run `megatrain-tiered train` first.")
     steps = [line["step"] for line in lines]

@@ -12,8 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 import megatrain_tiered as mt
+from megatrain_tiered.cli.main import main
 from megatrain_tiered.distributed import heartbeat
 from megatrain_tiered.engine.compute import Compute
+from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.store import files, locks
 from megatrain_tiered.store.staging import Staging
 from megatrain_tiered.store.writer import Writer
@@ -186,6 +188,14 @@ def test_a_rank_that_is_stuck_when_another_dies_is_ended(store):
     assert "has died" in survivor.log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 2])
+def test_all_the_others_name_the_rank_that_hangs(store, victim):
+    with running(3, broken, store, victim, Compute, "end", 2, hang) as ranks:
+        endings = [each.ending() for each in ranks if each is not ranks[victim]]
+    assert all(each.status == 1 and f"Rank {victim} on " in (each.value or each.log) for each in endings)
+
+
 def test_a_hung_rank_is_given_up_and_cannot_disturb_the_restart(store, prepared, monkeypatch):
     monkeypatch.setattr(locks, "_SURVIVOR_SECONDS", 0.2)
     with running(2, broken, store, 1, Staging, "move", 5, hang) as (leader, hung):
@@ -219,10 +229,13 @@ def signal_twice():
     signal.raise_signal(signal.SIGTERM)
 
 
-def test_a_signal_to_one_rank_saves_and_ends_all_even_if_it_comes_twice(store, prepared):
-    endings = launch(2, broken, store, 1, Compute, "end", 1, signal_twice)
+@pytest.mark.parametrize(
+    ("owner", "name", "call"), [(Transfers, "update", 3), slow(Compute, "end", 1), slow(Staging, "move", 3)]
+)
+def test_a_signal_to_one_rank_saves_and_ends_all_even_if_it_comes_twice(store, prepared, owner, name, call):
+    endings = launch(2, broken, store, 1, owner, name, call, signal_twice)
     assert [each.status for each in endings] == [128 + signal.SIGTERM] * 2
-    assert mt.Store.open(store).steps() == [0, 1]
+    assert mt.Store.open(store).steps() == [0, 2 if owner is Staging else 1]
     assert_resumes_exactly(store, prepared)
 
 
@@ -239,3 +252,21 @@ def test_one_ranks_clock_decides_for_all(store):
     results = values(2, with_a_fast_clock, store)
     assert [(result.step, result.out_of_time) for result in results] == [(5, True)] * 2
     assert mt.Store.open(store).steps() == [0, 2, 4, 5]
+
+
+def command(*arguments):
+    main(list(map(str, arguments)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "text"),
+    [
+        ([], 0, "has reached step 1 of 1"),
+        (["--max-time", "0s"], 75, "--max-time is up"),
+        (["--host-memory", "1MiB"], 1, "Error: Rank "),
+    ],
+)
+def test_the_command_speaks_once_and_every_rank_has_its_exit_status(store, tmp_path, flags, status, text):
+    data = write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    first, second = launch(2, command, "train", store, "--data", data, "--device", "cpu", *flags)
+    assert (first.status, second.status, first.log.count(text), second.log) == (status, status, 1, "")

@@ -15,6 +15,7 @@ from tests.distributed.support import CPU, loopback_store, processes, train_on
 from tests.support import flat, make_store, masters, metrics_of, random_rows, tiny_config, tiny_model, write_jsonl
 
 ROWS = random_rows(16)
+pytestmark = pytest.mark.slow
 OPTIONS = CPU | {"batch_size": 4, "max_steps": 10**6}
 
 
@@ -78,7 +79,6 @@ def test_two_launchers_train_as_two_nodes_with_one_display(store, tmp_path):
     assert_as_if_undisturbed(store)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("everyone", [False, True], ids=["Ctrl-C", "SIGTERM to every process"])
 def test_a_signal_through_the_launcher_saves_the_run(store, everyone):
     with torchrun(store) as (process,):
@@ -90,7 +90,6 @@ def test_a_signal_through_the_launcher_saves_the_run(store, everyone):
     assert_as_if_undisturbed(store)
 
 
-@pytest.mark.slow
 def test_out_of_time_every_rank_exits_with_75(store):
     with torchrun(store, max_time="1s") as (process,):
         log = process.ending().log
@@ -98,14 +97,12 @@ def test_out_of_time_every_rank_exits_with_75(store):
     assert log.count("exitcode  : 75") == 2, log
 
 
-@pytest.mark.slow
 def test_a_refusal_is_printed_once_by_each_launcher(store):
     with torchrun(store, host_memory="1MiB") as (process,):
         ending = process.ending()
     assert (ending.status, ending.log.count("Error: Rank "), ending.log.count("--host-memory 1MiB")) == (1, 1, 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_launcher_restarts_a_run_whose_rank_was_killed(store, nodes):
     with torchrun(store, nodes=nodes, restarts=1, save_steps=2, stop_after=20) as launchers:

@@ -158,6 +158,16 @@ def test_each_rank_moves_its_share_of_the_bytes(tmp_path, size):
     mt.plot_stats(store, tmp_path / "run.svg")
 
 
+@pytest.mark.slow
+def test_the_ranks_of_a_machine_keep_to_its_host_memory_together(tmp_path):
+    tiny_config(hidden_size=512, intermediate_size=4096, num_hidden_layers=10).save_pretrained(tmp_path / "config")
+    store, limit = mt.convert(tmp_path / "config", tmp_path / "store", random_init=True).path, 1600 << 20
+    train_on(2, store, random_rows(12), batch_size=4, host_memory=limit, **CPU)
+    found = mt.stats(store)
+    assert found["cache_bytes"] < found["full_cache_bytes"]
+    assert found["peak_host_bytes"] == sum(each["peak_host_bytes"] for each in found["ranks"]) <= limit
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_one_rank_under_a_launcher_gives_the_bits_of_a_run_without(tmp_path, device, monkeypatch):
     store, rows, options = make_store(tmp_path), random_rows(12), CPU | {"batch_size": 4, "device": device}
