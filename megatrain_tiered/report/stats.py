@@ -100,8 +100,8 @@ def _bottleneck(result: dict[str, Any]) -> str:
     if largest == "compute_seconds":
         return f"The bottleneck is compute, with {share}."
     if largest == "copy_wait_seconds":
-        or_ranks = ", or between the ranks" * (len(result["ranks"]) > 1)
-        return f"The bottleneck is copying between the cache and the device{or_ranks}, with {share}; raise --batch-size."
+        places = "the cache and the device" + ", or between the ranks" * (len(result["ranks"]) > 1)
+        return f"The bottleneck is copying between {places}, with {share}; raise --batch-size."
     if largest == "other_seconds":
         return f"The bottleneck is the host's own bookkeeping, with {share}; raise --batch-size."
     if result["full_cache_bytes"] and result["cache_bytes"] >= result["full_cache_bytes"]:
