@@ -18,6 +18,7 @@ from megatrain_tiered.model import attention
 from megatrain_tiered.planning.hardware import choose_device, resident_bytes
 from megatrain_tiered.planning.measure import _seconds_each, measure_speeds
 
+_UNCOMPILED = "megatrain_tiered_uncompiled"
 _LONGEST_ATTENTION = 1 << 19  # beyond it, the time is scaled by the square of the length
 
 
@@ -60,8 +61,8 @@ def layer_alone(trial: Workload, compiles: bool, seconds: float) -> Result:
 def _layer_calls(trial: Workload, device: torch.device) -> list[tuple[Any, ...]]:
     """Each layer with the arguments that the model gives it."""
     # sdpa has no sinks, so the MoE takes the trainer's attention. Its loop over blocks would take minutes to compile.
-    transformers.AttentionInterface.register(attention.STREAMED, torch.compiler.disable(attention.attend))
-    sparse = {"attn_implementation": attention.STREAMED, "experts_implementation": "grouped_mm"}
+    transformers.AttentionInterface.register(_UNCOMPILED, torch.compiler.disable(attention.attend))
+    sparse = {"attn_implementation": _UNCOMPILED, "experts_implementation": "grouped_mm"}
     with device:
         model = build_model(trial.model, torch.bfloat16, **(sparse if trial.model.experts else {})).train()
     calls: list[tuple[Any, ...]] = []

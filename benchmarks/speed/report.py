@@ -113,23 +113,24 @@ def _plan_row(result: Result) -> list[str]:
 def plot(lines: Sequence[Result], path: Path) -> None:
     """The reference workload. Where a case was run more than once, the last result is drawn."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter, StrMethodFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
     latest = {line["case"]: line for line in lines if line.get("workload") in _PLOTTED and "error" not in line}
     panels = {name: found for name in _PLOTTED if (found := [r for r in latest.values() if r["workload"] == name])}
     if not panels:
         raise ValueError("there is no result of the reference workload to plot")
     figure = Figure(figsize=(2.6 + 4.4 * len(panels), 4.4), layout="constrained")
-    entries = {}
-    for axes, (name, results) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    (row,), entries = figure.subplots(1, len(panels), squeeze=False, sharey=True), {}
+    for axes, (name, results) in zip(row, panels.items(), strict=True):
         _draw(axes, results)
         axes.set(title=_PLOTTED[name], xlabel="peak host RAM (GiB)", ylabel="tokens per second")
         axes.set_xscale("log", base=2)
-        axes.set_ylim(0, 1.08 * max(each["tokens_per_second"] for each in results))
+        axes.set_yscale("log")
         axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
         sizes = [each["peak_host_bytes"] / GIB for each in results if each["system"] != PLAIN] or [1]
         axes.set_xlim(min(sizes) / 2, max(sizes) * 1.5)
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.yaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
         entries |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
@@ -151,7 +152,7 @@ def _draw(axes: Any, results: list[Result]) -> None:
         plain_io = result["system"] == OURS and settings["io"] != "gds"
         return plain_io and (settings.get("gpu_tier", "all") == "all") == tiered
 
-    series(lambda each: ours(each, False), f"{OURS}, no GPU tier", color=_BLUE, marker="o")
+    series(lambda each: ours(each, False), f"{OURS}, no GPU tier", color=_BLUE, marker="o", linestyle=":")
     series(lambda each: ours(each, True), f"{OURS}, GPU tier", color=_GREEN, marker="o", linestyle="")
     for system, marker in _PEER_MARKERS.items():
         series(lambda each, s=system: each["system"] == s, system, color=_ORANGE, marker=marker, linestyle="")
