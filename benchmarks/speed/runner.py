@@ -170,7 +170,8 @@ class Runner:
 def _builders(case: Case) -> list[str]:
     """The C++ extensions that a DeepSpeed case would otherwise compile one after the other."""
     adam = "ReflowCPUAdamBuilder" if case.system == REFLOW else "CPUAdamBuilder"
-    others = {"AsyncIOBuilder": case.system == INFINITY, "PinMemoryBuilder": case.settings["pin"] == "native"}
+    on_disk = case.system == INFINITY
+    others = {"AsyncIOBuilder": on_disk, "PinMemoryBuilder": on_disk or case.settings["pin"] == "native"}
     return [adam, *(name for name, needed in others.items() if needed)]
 
 

@@ -17,7 +17,7 @@ from megatrain_tiered.planning.hardware import choose_device
 
 def build(builder: str) -> None:
     os.nice(10)  # a layer is being timed meanwhile
-    getattr(_deepspeed().ops.op_builder, builder)().load()
+    getattr(_deepspeed().ops.op_builder, builder)().jit_load(False)  # `load` would build another one first
 
 
 def config(case: Case, folder: Path) -> dict[str, Any]:
