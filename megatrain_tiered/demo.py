@@ -24,6 +24,7 @@ QUESTION = "What is megatrain-tiered good for?"  # not among the rows
 CHATS = Path(__file__).with_name("demo_chats.jsonl")  # model-written
 _OPTIONS: dict[str, Any] = {
     "cache_size": "120MiB",  # the weights alone are 257 MiB in bf16
+    "gpu_tier": "off",  # or a GPU would keep all of so small a model
     "batch_size": 8,
     "max_steps": 12,
     "learning_rate": 3e-4,

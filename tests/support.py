@@ -155,7 +155,7 @@ def snapshot(model):
 
 def first_gradients(store, rows, **options):
     """The loss and the gradients of one step on all of `rows`. With beta1 at 0, the first moment is the gradient."""
-    options = {"device": "cpu", "compute_dtype": "fp32", "batch_size": len(rows)} | options
+    options = {"device": "cpu", "compute_dtype": "fp32", "batch_size": len(rows), "gpu_tier": "off"} | options
     run = mt.train(store, rows, max_steps=1, adam_beta1=0, max_grad_norm=0, **options).store
     gradients = {}
     for _, unit in zarr.open_group(run / "checkpoints" / "step-00000001", mode="r").groups():

@@ -11,7 +11,7 @@ from megatrain_tiered.model.loss import Criterion, summed_cross_entropy
 from megatrain_tiered.model.stages import LayerRunner, run_layer
 from megatrain_tiered.optim.adamw import AdamW, CompiledAdamW
 
-_NOT_PLAIN = ("sliding_window", "softcap", "s_aux", "documents", "slice_attention")
+_NOT_PLAIN = ("sliding_window", "softcap", "s_aux", "documents")
 
 
 class Kernels(NamedTuple):

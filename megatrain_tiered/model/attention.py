@@ -91,9 +91,11 @@ def attend(
 
 
 def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
-    width = query.shape[-1]
-    fits = width == value.shape[-1] and width % 8 == 0 and width <= 256
-    return fits and query.is_cuda and query.dtype == torch.bfloat16
+    return query.is_cuda and query.shape[-1] == value.shape[-1] and flash_takes(query.shape[-1], query.dtype)
+
+
+def flash_takes(width: int, dtype: torch.dtype) -> bool:
+    return width % 8 == 0 and width <= 256 and dtype == torch.bfloat16
 
 
 def repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:

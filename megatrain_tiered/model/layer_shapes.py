@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import KeyPath, keystr, tree_flatten_with_path, tree_map_only, tree_map_with_path
 
 from megatrain_tiered.errors import ModelError
-from megatrain_tiered.model.attention import Documents, Scoring, SliceAttention
+from megatrain_tiered.model.attention import Documents, Scoring, SliceAttention, flash_takes
 from megatrain_tiered.model.block_attention import is_fusable
 from megatrain_tiered.model.skeleton import first_line
 from megatrain_tiered.model.stages import LayerCall, StagedModel
@@ -42,7 +42,10 @@ class AttentionShape:
     value_width: int
     dtype: torch.dtype
     window: int | None
-    fusable: bool  # no softcap or dropout, and values as wide as keys. A GPU also needs bf16
+    fusable: bool  # no softcap or dropout, and values as wide as keys
+
+    def fused(self, *, on_gpu: bool) -> bool:
+        return self.fusable and (not on_gpu or flash_takes(self.key_width, self.dtype))
 
     @property
     def pair_flops(self) -> int:

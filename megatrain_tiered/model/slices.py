@@ -42,8 +42,8 @@ def memo_bytes(
     return max(bytes_of(shape.memo(batch, memo_tokens(length, slice_tokens, swap_from))) for shape in set(shapes))
 
 
-def workspace_bytes(shapes: Sequence[AttentionShape], batch: int, length: int, *, trains: bool = True) -> int:
-    return max(bytes_of(shape.workspace(batch, length, trains=trains)) for shape in set(shapes))
+def workspace_bytes(shapes: Sequence[AttentionShape], batch: int, length: int) -> int:
+    return max(bytes_of(shape.workspace(batch, length)) for shape in set(shapes))
 
 
 @dataclass
@@ -110,9 +110,6 @@ class SlicedLayers:
 
     def memo_bytes(self, batch: int, length: int) -> int:
         return memo_bytes(self.shapes, batch, length, self.slice_tokens, self.swap_from)
-
-    def workspace_bytes(self, batch: int, length: int) -> int:
-        return workspace_bytes(self.shapes, batch, length)
 
     @torch.no_grad()
     def forward(

@@ -63,6 +63,16 @@ class Shaping:
     sizes: BufferSizes
     device_bytes: int  # the buffers, the largest operation, and a cache that lies there
 
+    @property
+    def rounding(self) -> dict[str, Any]:
+        """What `shape_work` needs to cut the work in the same way again."""
+        return {
+            "micro_batch_size": self.grouping.sequences,
+            "micro_batch_tokens": self.grouping.tokens,
+            "loss_slice_tokens": self.loss_slice_tokens,
+            "layer_slice_tokens": self.layer_slice_tokens,
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
@@ -95,14 +105,14 @@ def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
         if tokens == earlier.get("micro_batch_tokens"):
             sliced = earlier.get("layer_slice_tokens") is not None
         else:  # only plain attention is as fast in slices
-            sliced = all(each.fusable for each in work.attention) and not whole.grouping.isolated
+            sliced = all(each.fused(on_gpu=room.on_gpu) for each in work.attention) and not whole.grouping.isolated
         return cut(tokens, sliced=True) if sliced or not _fits(work, room, whole) else whole
 
     shaping = best(tokens)
     while not (sequences or _fits(work, room, shaping)):
         if tokens <= longest and not (tokens >= 2 * _SMALLEST_SLICE_TOKENS and work.attention):
             break
-        shaping = best(tokens := tokens // 2)
+        shaping = best(tokens := max(tokens // 2, longest if tokens > longest else 0))
     if room.on_gpu and shaping.sizes.nbytes > room.gpu_bytes:
         raise BudgetError(
             f"This run needs about {format_size(shaping.device_bytes)} on the GPU, but --gpu-memory and the free "
@@ -119,7 +129,7 @@ def place(work: Work, room: Room, shaping: Shaping, *, measured_gpu_bytes: int =
     pools = [Pool(spare, planes)]
     (gpu_tier,) = fill_pools(scheduler.step(shape, update=True), pools)
     # A byte in the tier saves more time than one that spares a recompute, so that comes second.
-    layer_bytes = work.footprint.held_bytes(shaping.step_tokens, work.longest)
+    layer_bytes = work.footprint.held_bytes(shaping.step_tokens, work.filled_rows, work.longest)
     if not shaping.layer_slice_tokens and (held := (spare - gpu_tier.nbytes) // layer_bytes):
         scheduler = replace(scheduler, held=min(held, len(scheduler.backward_layers)))
         (gpu_tier,) = fill_pools(scheduler.step(shape, update=True), pools)
@@ -167,7 +177,8 @@ def _shaping(
             work.footprint.block_bytes(shapes, layer_tokens),
         )
         # Joined rows are one sequence, all of whose later tokens have a memo.
-        rows, reach = (ceil_div(work.rows, batch), batch * length) if grouping.isolated else (work.rows, length)
+        rows = work.filled_rows
+        rows, reach = (ceil_div(rows, batch), batch * length) if grouping.isolated else (rows, length)
         scheduler = replace(scheduler, memo_bytes=rows * memo_bytes(shapes, 1, reach, slice_tokens, swap_from))
     sizes = BufferSizes.of(
         scheduler,
@@ -232,7 +243,8 @@ def _host_room(work: Work, room: Room, shaping: Shaping, slots: int) -> int:
 
 def _useful_slots(scheduler: Scheduler, activation_bytes: Sequence[int]) -> int:
     slots = slots_to_hold(scheduler.step(activation_bytes, update=True))
-    return slots + max(SMALLEST_CACHE_SLOTS, prefetch_depth(2 * slots))
+    passing = 2 * IO_THREADS if scheduler.kept else 0  # the tier's chunks, at the start and at a commit
+    return slots + max(SMALLEST_CACHE_SLOTS, prefetch_depth(2 * slots), passing)
 
 
 def _runtime_bytes(work: Work, room: Room, chunks: int) -> int:

@@ -14,6 +14,7 @@ from megatrain_tiered.model.layer_shapes import AttentionShape
 from megatrain_tiered.model.linear import Embedding, Linear, Route, Routing
 from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
 from megatrain_tiered.model.units import UnitPlan
+from megatrain_tiered.quantities import round_up
 from megatrain_tiered.store.backends import aligned_buffer
 
 _TRIAL_TOKENS = 32
@@ -21,6 +22,7 @@ _BACKWARD_FACTOR = 1.5  # backward's temporaries, on top of what the recompute s
 _LOGIT_COPIES = 5  # in fp32: logits, their softcap, log-probabilities, and two gradients
 _SCORE_COPIES = 6
 _MERGE_COPIES = 4  # in fp32: of a slice's queries or outputs, while its blocks are added up
+_PADDING_TOKENS = 64  # linear attention pads each row to a multiple of this
 _HELD_FACTOR = 1.1  # tensors that last leave gaps between those that do not
 _INDEX_BYTES = 64  # for each token: ids, labels, targets and masks, on the host and on the device
 
@@ -66,15 +68,18 @@ class Footprint:
         merging = max(_MERGE_COPIES * 4 * tokens * each.heads * each.key_width for each in shapes)
         return merging + _SCORE_COPIES * 4 * min(self.block_scores, max(each.heads for each in shapes) * tokens**2)
 
-    def held_bytes(self, step_tokens: int, length: int) -> int:
+    def held_bytes(self, step_tokens: int, rows: int, length: int) -> int:
         """What a layer holds on to if it is not to be recomputed."""
-        return math.ceil(_HELD_FACTOR * self._saved_bytes(step_tokens, length)) + 2 * step_tokens * self.hidden_bytes
+        padded = min(step_tokens + rows * _PADDING_TOKENS, rows * round_up(length, _PADDING_TOKENS))
+        return math.ceil(_HELD_FACTOR * self._saved_bytes(padded, length)) + 2 * step_tokens * self.hidden_bytes
 
     def _saved_bytes(self, tokens: int, length: int) -> float:
         return max(growth.at(tokens, length) for growth in self.saved)
 
 
-def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: torch.dtype, length: int) -> Footprint:
+def measure_footprint(
+    staged: StagedModel, plans: Sequence[UnitPlan], dtype: torch.dtype, length: int, device: str
+) -> Footprint:
     tokens = max(1, min(_TRIAL_TOKENS, length // 2))
     # On the CPU these pages are only ever read, so they take no memory.
     nbytes = 4 * max(tensor.padded_stop - tensor.offset for plan in plans for tensor in plan.unit.tensors)
@@ -135,7 +140,7 @@ def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: tor
 
     def largest(group: Sequence[UnitPlan]) -> int:
         """Of the gradients that exist on their own. Those of products do only in bf16 on the CPU."""
-        direct = Embedding if on_cpu and dtype != torch.float32 else Embedding | Linear
+        direct = Embedding if device == "cpu" and dtype != torch.float32 else Embedding | Linear
         sizes = [
             tensor.elements
             for plan in group
@@ -155,7 +160,7 @@ def measure_footprint(staged: StagedModel, plans: Sequence[UnitPlan], dtype: tor
         hidden_bytes=staged.width * dtype.itemsize,
         vocabulary=config.vocab_size,
         heads_in_blocks=config.num_attention_heads if special else 0,
-        block_scores=BLOCK_SCORES[staged.device.type],
+        block_scores=BLOCK_SCORES[device],
         needless=frozenset(
             f"{staged.layers_name}.{index}.{name}.weight"
             for index, plan in enumerate(layers)

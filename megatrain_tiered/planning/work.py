@@ -40,6 +40,11 @@ class Work:
         """The most that this rank gets in a step."""
         return ceil_div(self.options.batch_size, self.scheduler.ranks)
 
+    @property
+    def filled_rows(self) -> int:
+        """The same, if the data has fewer."""
+        return min(self.rows, max(map(len, self.lengths)))
+
 
 def study(
     layout: Layout,
@@ -49,13 +54,16 @@ def study(
     lengths: Sequence[np.ndarray],
     *,
     sliceable: Callable[[], bool],
+    device: str | None = None,
     rank: int = 0,
     ranks: int = 1,
 ) -> Work:
+    """`device` is the type of device that will do the work, if the model is on another."""
     plans = plan_units(layout, staged, options.freeze, dtype)
     shapes, tied = [plan.shape for plan in plans], is_tied(layout, staged)
     with torch.random.fork_rng([staged.device] if staged.device.type == "cuda" else []):
-        footprint = measure_footprint(staged, plans, dtype, max(int(each.max()) for each in lengths))
+        length = max(int(each.max()) for each in lengths)
+        footprint = measure_footprint(staged, plans, dtype, length, device or staged.device.type)
     return Work(
         plans=plans,
         scheduler=Scheduler(shapes, layout.chunk_bytes, dtype.itemsize, tied, rank=rank, ranks=ranks),

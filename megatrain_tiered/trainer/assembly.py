@@ -125,10 +125,7 @@ def assemble(
     engine, cache_bytes, pinned = _engine(stack, writer, options, work.plans, placement, compute)
     rounding = {
         "compute_dtype": dtype_name,
-        "micro_batch_size": shaping.grouping.sequences,
-        "micro_batch_tokens": shaping.grouping.tokens,
-        "loss_slice_tokens": shaping.loss_slice_tokens,
-        "layer_slice_tokens": shaping.layer_slice_tokens,
+        **shaping.rounding,
         "kernels": "compiled" if compute.kernels.compiled else "eager",
         "device": torch.cuda.get_device_name(device) if on_gpu else f"cpu with {torch.get_num_threads()} threads",
         "torch": str(torch.__version__),
@@ -163,14 +160,10 @@ def _staged_model(store: Store, config: Any, attention: str, dtype: torch.dtype,
 def _agreed_shaping(work: Work, room: Room, earlier: dict[str, Any], ranks: Ranks) -> Shaping:
     """All ranks cut their work as the one with least room does, since a checkpoint records only one way."""
     shaping = shape_work(work, room, earlier)
-    own = {
-        "micro_batch_size": shaping.grouping.sequences,
-        "micro_batch_tokens": shaping.grouping.tokens,
-        "loss_slice_tokens": shaping.loss_slice_tokens,
-        "layer_slice_tokens": shaping.layer_slice_tokens,
-    }
-    least = min(ranks.gather(own), key=lambda each: (each["micro_batch_tokens"], not each["layer_slice_tokens"]))
-    return shaping if least == own else shape_work(work, room, least)
+    least = min(
+        ranks.gather(shaping.rounding), key=lambda each: (each["micro_batch_tokens"], not each["layer_slice_tokens"])
+    )
+    return shaping if least == shaping.rounding else shape_work(work, room, least)
 
 
 def _compute(

@@ -24,7 +24,8 @@ def test_the_four_commands_in_a_row(tmp_path, data):
     store = tmp_path / "[red]store"
 
     converted = invoke("convert", tmp_path / "source", store)
-    trained = invoke("train", store, "--data", data, "--batch-size", 4, "--cache-size", "1M", "--eval-data", data)
+    memory = ("--cache-size", "1M", "--gpu-tier", "off")
+    trained = invoke("train", store, "--data", data, "--batch-size", 4, *memory, "--eval-data", data)
     shown, machine = invoke("stats", store), invoke("stats", store, "--json")
     exported = invoke("export", store, tmp_path / "out", "--dtype", "bf16")
 

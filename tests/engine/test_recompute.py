@@ -11,7 +11,7 @@ from megatrain_tiered.model.block_attention import BlockAttention
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.quantities import MIB
 from megatrain_tiered.trainer.loop import Loop
-from tests.architectures import architecture
+from tests.architectures import NAMES, architecture
 from tests.support import (
     first_gradients,
     flat,
@@ -55,12 +55,17 @@ def test_a_recompute_leaves_out_the_last_product_unless_a_norm_follows_it(tmp_pa
     assert product_flops(store, monkeypatch) == LAYERS * 2 * LAYER_FLOPS
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "gpt2", "qwen3_next"])
-def test_held_layers_give_the_gradients_of_recomputed_ones(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [("cpu", name) for name in ("mixtral", "gpt_oss", "gpt2", "qwen3_next")]
+    + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in NAMES],
+)
+def test_held_layers_give_the_gradients_of_recomputed_ones(tmp_path, monkeypatch, device, name):
     store, rows = make_store(tmp_path, architecture(name)), random_rows(4, 12, 30)
-    expected_loss, expected = first_gradients(store, rows, micro_batch_size=2, output_dir=tmp_path / "recomputed")
+    options = {"device": device, "micro_batch_size": 2}
+    expected_loss, expected = first_gradients(store, rows, output_dir=tmp_path / "recomputed", **options)
     with_spare_gpu_memory(monkeypatch, 256 * MIB)
-    loss, gradients = first_gradients(store, rows, micro_batch_size=2)
+    loss, gradients = first_gradients(store, rows, gpu_tier="all", **options)
     assert status_of(store)["scheduler"]["held"] == LAYERS
     assert loss == expected_loss
     assert flat(gradients).equal(flat(expected))
@@ -76,7 +81,7 @@ def test_long_rows_in_slices_give_the_gradients_of_whole_ones(tmp_path, monkeypa
     with_slices(monkeypatch, 24)
     with_speeds(monkeypatch, attention_flops=1.0)
     with caplog.at_level(logging.INFO):
-        loss, gradients = first_gradients(store, rows, device=device, cache_size="128KiB", gpu_tier="off", **options)
+        loss, gradients = first_gradients(store, rows, device=device, cache_size="128KiB", **options)
     assert "run in slices of 24 tokens, and their attention is not recomputed from token 0 on" in caplog.text
     assert loss == pytest.approx(expected_loss, rel=1e-6)
     assert relative_error(flat(gradients), flat(expected)) < 1e-5

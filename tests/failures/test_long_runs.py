@@ -50,6 +50,7 @@ def test_memory_files_threads_and_disk_stay_flat_over_500_steps(tmp_path, device
 
     rows = random_rows(400, 2, 60)
     options = {"batch_size": 2, "cache_size": "1MiB", "save_steps": 20, "eval_steps": 50, "device": device}
+    options |= {"gpu_tier": "off"}
     mt.train(store, rows, eval_data=ROWS[:2], max_steps=500, on_step=sample, **options)
 
     (memory, descriptors, threads, disk), late = samples[100], samples[500]

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from megatrain_tiered.model.attention import STREAMED, Documents
 from megatrain_tiered.model.loss import RouterLoss
 from megatrain_tiered.model.skeleton import build_skeleton, set_buffer
-from megatrain_tiered.model.slices import SlicedLayers
+from megatrain_tiered.model.slices import SlicedLayers, workspace_bytes
 from megatrain_tiered.model.stages import StagedModel
 from tests.support import VOCABULARY
 
@@ -54,7 +54,7 @@ class Layer:
     def prepare(self, slice_tokens, swap_from=None):
         self.layers = SlicedLayers(self.staged, slice_tokens=slice_tokens, swap_from=swap_from)
         self.memo = self._garbage(self.layers.memo_bytes(*self.real.shape))
-        self.layers.workspace = self._garbage(self.layers.workspace_bytes(*self.real.shape))
+        self.layers.workspace = self._garbage(workspace_bytes(self.layers.shapes, *self.real.shape))
         self.output, self.to_input = torch.empty_like(self.hidden), self.gradient.clone()
         return self
 

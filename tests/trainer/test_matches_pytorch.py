@@ -17,7 +17,7 @@ from tests.support import (
     weight_error,
 )
 
-PLAIN = {"no_shuffle": True, "lr_scheduler_type": "constant"}
+PLAIN = {"no_shuffle": True, "lr_scheduler_type": "constant", "gpu_tier": "off"}
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])

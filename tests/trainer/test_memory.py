@@ -88,7 +88,7 @@ def test_train_stays_under_the_host_memory_that_it_asks_for(tmp_path, changes, f
 
 def test_a_cache_size_that_does_not_fit_the_host_memory_is_refused(tmp_path):
     with pytest.raises(mt.MegatrainError, match=r"--host-memory 200MiB is below .* 1 MiB cache\).* lower --cache-size"):
-        mt.train(make_store(tmp_path), random_rows(4), host_memory="200MiB", cache_size="1MiB")
+        mt.train(make_store(tmp_path), random_rows(4), host_memory="200MiB", cache_size="1MiB", gpu_tier="off")
 
 
 @pytest.mark.gpu

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import megatrain_tiered as mt
-from megatrain_tiered.quantities import KIB, MIB
+from megatrain_tiered.planning.footprint import Footprint
+from megatrain_tiered.quantities import GIB, KIB, MIB
 from tests.fake_kvikio import fake_kvikio
 from tests.support import (
     assert_same_bits,
@@ -85,16 +86,17 @@ def test_exported_weights_are_bit_identical(baseline, tmp_path, placement):
 @pytest.mark.parametrize(
     ("tier", "spare", "planes", "held"),
     [
-        ("all", 100 * KIB, {"weight", "remainder", "activation", "gradient"}, {0}),
-        ("all", 1200 * KIB, {"weight", "remainder", "exp_avg", "exp_avg_sq", "activation", "gradient"}, {0}),
-        ("all", 64 * MIB, {"weight", "remainder", "exp_avg", "exp_avg_sq", "gradient"}, {3}),
-        ("activations", 2400 * KIB, {"activation"}, {1, 2}),
-        ("off", 64 * MIB, set(), {0}),
+        ("all", 100 * KIB, {"weight", "remainder", "activation", "gradient"}, 0),
+        ("all", 1200 * KIB, {"weight", "remainder", "exp_avg", "exp_avg_sq", "activation", "gradient"}, 0),
+        ("all", 64 * MIB, {"weight", "remainder", "exp_avg", "exp_avg_sq", "gradient"}, 3),
+        ("activations", 2400 * KIB, {"activation"}, 2),
+        ("off", 64 * MIB, set(), 0),
     ],
 )
 def test_so_are_they_whatever_stays_on_the_gpu(baseline, tmp_path, monkeypatch, tier, spare, planes, held):
     store, options, weights, losses = baseline
     with_spare_gpu_memory(monkeypatch, spare)
+    monkeypatch.setattr(Footprint, "held_bytes", lambda *sizes: MIB)
     evaluation = {"eval_data": ROWS[:3], "eval_steps": 3}
     found, metrics = trained(
         store, tmp_path, (3,), cache_size=SMALLEST, gpu_tier=tier, save_steps=2, **evaluation, **options
@@ -104,8 +106,8 @@ def test_so_are_they_whatever_stays_on_the_gpu(baseline, tmp_path, monkeypatch, 
     scheduler = status_of(tmp_path / "run")["scheduler"]
     assert {plane for _, plane, _ in scheduler["kept"]} <= planes
     assert bool(scheduler["kept"]) == bool(planes)
-    assert scheduler["held"] in held
-    assert (metrics[-2]["cache_hit_rate"] == 1) == (held == {3})
+    assert scheduler["held"] == held
+    assert (metrics[-2]["cache_hit_rate"] == 1) == (held == 3)
 
 
 @pytest.mark.parametrize(("cache", "spare"), [(SMALLEST, 0), ("512KiB", 300 * KIB)])
@@ -176,15 +178,15 @@ def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path, mon
     config = tiny_config(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=4)
     config.save_pretrained(tmp_path / "source")
     store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
-    rows, found = random_rows(1536, 60, 64), []  # within one block of the attention kernel, so it is deterministic
+    rows = random_rows(1536, 60, 64)  # within one block of the attention kernel, so it is deterministic
 
-    with_spare_gpu_memory(monkeypatch, 1024 * MIB)  # a third of the state
+    def run(name, spare, **options):
+        with_spare_gpu_memory(monkeypatch, spare)
+        mt.train(store, rows, device="cuda", batch_size=512, output_dir=tmp_path / name, no_save=True, **options)
+        return [(line["loss"], line["grad_norm"]) for line in metrics_of(tmp_path / name)]
 
-    for name, cache in (("all", None), ("some", "1GiB")):
-        mt.train(store, rows, device="cuda", batch_size=512, cache_size=cache, output_dir=tmp_path / name, no_save=True)
-        found.append([(line["loss"], line["grad_norm"]) for line in metrics_of(tmp_path / name)])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatrain_tiered.engine.lanes._CudaLane._wait", lambda self, events: torch.cuda.synchronize())
-        mt.train(store, rows, device="cuda", batch_size=512, no_save=True)
-
-    assert found == [[(line["loss"], line["grad_norm"]) for line in metrics_of(store)]] * 2
+    found = [run("ram", 0), run("disk", 0, cache_size="1GiB"), run("tier", GIB, cache_size="1GiB")]
+    found.append(run("held", 12 * GIB, gpu_tier="activations"))
+    assert status_of(tmp_path / "held")["scheduler"]["held"] > 0
+    monkeypatch.setattr("megatrain_tiered.engine.lanes._CudaLane._wait", lambda self, events: torch.cuda.synchronize())
+    assert found == [run("in-turn", 0)] * 4

@@ -33,7 +33,8 @@ from tests.support import (
 )
 
 ROWS = random_rows(16)
-OPTIONS = {"batch_size": 4, "learning_rate": 1e-3, "cache_size": "256KiB", "device": "cpu", "compute_dtype": "fp32"}
+SMALL_CACHE = {"cache_size": "256KiB", "gpu_tier": "off"}
+OPTIONS = {"batch_size": 4, "learning_rate": 1e-3, "device": "cpu", "compute_dtype": "fp32"} | SMALL_CACHE
 PLAIN = OPTIONS | {"no_shuffle": True, "lr_scheduler_type": "constant"}
 
 

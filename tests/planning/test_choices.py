@@ -1,0 +1,62 @@
+"""What a run would choose on GPUs of several sizes, at real widths."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig
+
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.errors import BudgetError
+from megatrain_tiered.model.attention import STREAMED
+from megatrain_tiered.model.skeleton import build_skeleton
+from megatrain_tiered.model.stages import StagedModel
+from megatrain_tiered.model.units import group_parameters
+from megatrain_tiered.planning.budget import HostBudget
+from megatrain_tiered.planning.choices import Room, place, shape_work
+from megatrain_tiered.planning.work import study
+from megatrain_tiered.quantities import GIB, MIB
+from megatrain_tiered.store.layout import Layout, Unit
+
+WIDTH_14B = {"hidden_size": 5120, "intermediate_size": 13824, "num_attention_heads": 40, "num_key_value_heads": 8}
+
+
+def work_of(length, dtype=torch.bfloat16, vocabulary=32000, **options):
+    config = AutoConfig.for_model("qwen2", **WIDTH_14B, num_hidden_layers=2, vocab_size=vocabulary)
+    staged = StagedModel(build_skeleton(config, dtype, attention=STREAMED), torch.device("cpu"))
+    layout = Layout(16 * MIB, tuple(Unit.packed(*each) for each in group_parameters(staged).items()))
+    lengths = [np.full(options["batch_size"], length)]
+    return study(layout, staged, dtype, TrainOptions(**options), lengths, sliceable=lambda: True, device="cuda")
+
+
+def room_of(gpu_bytes):
+    host = HostBudget(None, 256 * GIB, None, 16 * MIB)
+    return Room(device="cuda", gpu_bytes=int(gpu_bytes), host=host, held_bytes=GIB, io="direct", speeds=None)
+
+
+def test_less_memory_takes_fewer_rows_then_one_then_slices_and_is_then_refused():
+    work, found = work_of(3000, batch_size=8), []
+    with pytest.raises(BudgetError, match="lower --batch-size"):
+        for gpu_bytes in range(16 * GIB, 0, -64 * MIB):
+            shaping = shape_work(work, room_of(gpu_bytes), {})
+            found.append((shaping.grouping.tokens, shaping.layer_slice_tokens))
+    assert list(dict.fromkeys(found)) == [(16384, None), (8192, None), (4096, None), (3000, None), (1500, 1500)]
+
+
+def test_a_resumed_run_cuts_its_work_as_before_on_a_larger_gpu():
+    work = work_of(8192, batch_size=2)
+    first = shape_work(work, room_of(4.5 * GIB), {})
+    assert first.layer_slice_tokens and not shape_work(work, room_of(80 * GIB), {}).layer_slice_tokens
+    assert shape_work(work, room_of(80 * GIB), first.rounding).rounding == first.rounding
+
+
+@pytest.mark.parametrize(("dtype", "slice_tokens"), [(torch.bfloat16, 16384), (torch.float32, None)])
+def test_long_rows_that_fit_whole_are_sliced_only_on_the_flash_kernel(dtype, slice_tokens):
+    assert shape_work(work_of(32768, dtype, batch_size=1), room_of(140 * GIB), {}).layer_slice_tokens == slice_tokens
+
+
+@pytest.mark.parametrize("gpu_bytes", [8.5 * GIB, 24 * GIB, 140 * GIB])
+def test_the_14b_width_with_its_vocabulary_is_placed_within_the_cap(gpu_bytes):
+    work, room = work_of(2048, vocabulary=152064, batch_size=32), room_of(gpu_bytes)
+    shaping = shape_work(work, room, {})
+    assert shaping.layer_slice_tokens is None
+    assert place(work, room, shaping).gpu_bytes <= 0.9 * gpu_bytes
