@@ -25,13 +25,13 @@ from megatrain_tiered.planning.measure import disk_speeds
 from megatrain_tiered.quantities import KIB, MIB
 from megatrain_tiered.schedule import Operation, Scheduler, UnitShape, accesses_of
 from megatrain_tiered.store import creation
-from megatrain_tiered.store.backends import IO_THREADS
 from megatrain_tiered.store.layout import Layout, Tensor, Unit
 from megatrain_tiered.store.locks import locked
 from megatrain_tiered.store.store import Store
 from megatrain_tiered.store.writer import Writer
 
 _SLOTS = 64  # the least with which the cache prefetches to its full depth
+_BARE_FILES = 512  # removing a file can take longer than writing it
 _NO_MODEL = {
     "attention": "eager",
     "isolates": False,
@@ -68,7 +68,7 @@ def measure(folder: Path, *, units: int, tiles: int, chunk_bytes: int, slots: in
         ):
 
             def bare() -> list[float]:
-                sizes = {"memory_bytes": 2 * chunk_bytes, "space_bytes": max(chunks, IO_THREADS) * chunk_bytes}
+                sizes = {"memory_bytes": 2 * chunk_bytes, "space_bytes": min(chunks, _BARE_FILES) * chunk_bytes}
                 on_disk = slots < chunks
                 return [disk_speeds([folder], seconds=seconds / 2, **sizes).bytes_per_second] if on_disk else []
 
@@ -125,16 +125,16 @@ def _step(
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="Timed, in each case.")
+@click.option("--seconds", type=click.FloatRange(0), default=2.0, show_default=True, help="Timed, in each case.")
 @click.option("--units", type=click.IntRange(5), default=12, show_default=True, help="Of 224 MiB, for the bandwidth.")
 def main(folder: Path, seconds: float, units: int) -> None:
-    small = {"tiles": 20, "chunk_bytes": 16 * KIB, "seconds": seconds}
+    small = {"tiles": 10, "chunk_bytes": 16 * KIB, "seconds": seconds}
     cases: dict[str, dict[str, Any]] = {
         "bandwidth": {"units": units, "tiles": 2, "chunk_bytes": 16 * MIB, "slots": _SLOTS, "seconds": seconds},
-        "overhead": small | {"units": 10, "slots": 140},
-        "overhead-10x": small | {"units": 100, "slots": 1400},
-        "hits": small | {"units": 10, "slots": 2800},
-        "hits-10x": small | {"units": 100, "slots": 28000},
+        "overhead": small | {"units": 10, "slots": 70},
+        "overhead-10x": small | {"units": 100, "slots": 700},
+        "hits": small | {"units": 10, "slots": 1400},
+        "hits-10x": small | {"units": 100, "slots": 14000},
     }
     results = {}
     for name, case in cases.items():

@@ -141,7 +141,7 @@ _WORKLOADS = [
     Workload("32k", _REFERENCE, 16),
     Workload("256k", _REFERENCE, 128),
     Workload("14b", replace(_14B, layers=6, vocabulary=32000), 16),
-    Workload("14b-full-vocabulary", _14B, 8),
+    Workload("14b-full-vocabulary", _14B, 16),
     Workload("7b", _7B, 16),
     Workload("72b", _72B, 512, short_warm_up=True),
     Workload("123b", _123B, 512, short_warm_up=True),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from megatrain_tiered.planning.hardware import choose_device
 
 def build(builder: str) -> None:
     os.nice(10)  # a layer is being timed meanwhile
-    getattr(_deepspeed().ops.op_builder, builder)().jit_load(False)  # `load` would build another one first
+    extension = getattr(_deepspeed().ops.op_builder, builder)()
+    with suppress(ImportError):  # the disk's is built by then, and needs another that `load` would have built first
+        extension.jit_load(False)
 
 
 def config(case: Case, folder: Path) -> dict[str, Any]:
