@@ -86,7 +86,7 @@ class ChunkCache:
                 data = views[slot] = self._arena.tensors[slot]
             if access.nbytes < self._slot_bytes:
                 data = data[: access.nbytes]
-            leases.append(tuple.__new__(Lease, (access, data, self._fences[slot])))  # twice as quick as Lease()
+            leases.append(tuple.__new__(Lease, (access, data, self._fences[slot])))  # quicker than Lease()
         self.raise_failure()
         return leases
 
