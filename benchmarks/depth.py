@@ -121,8 +121,8 @@ def time_manifest(layout: Layout, folder: Path) -> dict[str, Any]:
     return {"manifest_cpu_seconds": round(seconds, 2), "manifest_bytes": (path / MANIFEST).stat().st_size}
 
 
-def measure(config: dict[str, Any], host_memory: str, disk_bandwidth: str, steps: int) -> dict[str, Any]:
-    options = TrainOptions.from_mapping({"host_memory": host_memory, "torch_compile": True})
+def measure(config: dict[str, Any], host_memory: str, disk_bandwidth: str, steps: int, **more: Any) -> dict[str, Any]:
+    options = TrainOptions.from_mapping({"host_memory": host_memory, "torch_compile": True} | more)
     keep_heap_small()
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "config.json").write_text(json.dumps(config))

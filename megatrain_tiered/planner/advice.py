@@ -3,14 +3,12 @@
 from typing import Any
 
 from megatrain_tiered.planning.fitting import shaping_that_fits, with_batch
-from megatrain_tiered.planning.prediction import Prediction
+from megatrain_tiered.planning.prediction import HIDDEN_SHARE, Prediction
 from megatrain_tiered.quantities import format_size
-
-_WORTH_SAYING = 0.05  # of a step
 
 
 def advice(prediction: Prediction, figures: dict[str, Any], hiding_rows: int | None) -> list[str]:
-    sentences, options, little = [], prediction.work.options, _WORTH_SAYING * figures["step_seconds"]
+    sentences, options, little = [], prediction.work.options, HIDDEN_SHARE * figures["step_seconds"]
     if figures["disk_wait_seconds"] > little:
         sentences.append(_hiding(prediction, hiding_rows))
         missing = format_size(figures["full_cache_bytes"] - figures["cache_bytes"])
@@ -24,7 +22,7 @@ def advice(prediction: Prediction, figures: dict[str, Any], hiding_rows: int | N
 
 def _hiding(prediction: Prediction, rows: int | None) -> str:
     if rows is None:
-        return "No batch hides this disk, since it takes longer over a token's activations than the compute does."
+        return "No batch hides this disk, since more tokens bring more activations for it to move."
     work, batch_size = prediction.work, rows * prediction.work.scheduler.ranks
     if rows <= prediction.rows:
         return "The disk could keep up with this batch, but the cache is too small to read far enough ahead."

@@ -81,8 +81,8 @@ def predict(
     surveys += [
         Survey.of(Pipeline(each, text, options).rows(progress)) for each in (data, eval_data) if each is not None
     ]
-    lengths, on_gpu = [survey.lengths for survey in surveys], bool(described.gpu) or device.type == "cuda"
-    layout, work = subject.study(dtype, options, lengths, ranks=described.gpus, on_gpu=on_gpu)
+    lengths, kind = [survey.lengths for survey in surveys], "cuda" if described.gpu else device.type
+    layout, work = subject.study(dtype, options, lengths, ranks=described.gpus, device=kind)
     target = Target.of(described, options, dtype_name, _folders(subject, options)[1])
     architecture = Architecture.of(work, subject.config, dtype, fusable=subject.attention == STREAMED)
     with _uncollected():
@@ -126,7 +126,7 @@ def _memory(prediction: Prediction) -> dict[str, Any]:
 def _speed(prediction: Prediction) -> dict[str, Any]:
     step, ranks = prediction.step, prediction.work.scheduler.ranks
     seconds, rows = step.timing.seconds, min(prediction.work.options.batch_size, len(prediction.survey.lengths))
-    computing = min(sum(step.timing.computing), seconds - step.disk_wait_seconds)
+    computing = min(float(step.timing.computing.sum()), seconds - step.disk_wait_seconds)
     rest = seconds - computing - step.disk_wait_seconds
     parts = {"compute": computing, "disk": step.disk_wait_seconds, "copies": rest}
     tokens, written = step.tokens * rows // prediction.rows, ranks * step.traffic.written.total()

@@ -2,23 +2,23 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain_tiered.chunks import MASTER_PLANES
 from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.interchange.source import Source
-from megatrain_tiered.model.attention import BLOCK_SCORES
-from megatrain_tiered.model.linear import Embedding, Linear
 from megatrain_tiered.model.probe import can_slice, examine
 from megatrain_tiered.model.skeleton import build_skeleton, load_config
 from megatrain_tiered.model.stages import StagedModel
-from megatrain_tiered.model.units import UnitPlan, group_parameters
+from megatrain_tiered.model.units import group_parameters
 from megatrain_tiered.planning.work import Work, study
 from megatrain_tiered.store import files
 from megatrain_tiered.store.layout import Layout, Unit, default_chunk_bytes
@@ -65,9 +65,9 @@ class Subject:
         )
 
     def study(
-        self, dtype: torch.dtype, options: TrainOptions, lengths: Sequence[np.ndarray], *, ranks: int, on_gpu: bool
+        self, dtype: torch.dtype, options: TrainOptions, lengths: Sequence[np.ndarray], *, ranks: int, device: str
     ) -> tuple[Layout, Work]:
-        """Always on the CPU, where weights that are only read take no memory."""
+        """For that type of `device`, but on the CPU, where weights that are only read take no memory."""
         model = build_skeleton(self.config, dtype, attention=self.attention, trust_remote_code=self.remote_code)
         staged = StagedModel(model, torch.device("cpu"))
         if self.store:
@@ -76,8 +76,15 @@ class Subject:
             units = tuple(Unit.packed(name, tensors) for name, tensors in group_parameters(staged).items())
             layout = Layout(default_chunk_bytes(units), units)
         sliceable = partial(can_slice, self.config, self.attention, self.remote_code)
-        work = study(layout, staged, dtype, options, lengths, sliceable=sliceable, ranks=ranks)
-        return layout, _as_on_a_gpu(work, staged) if on_gpu else work
+        try:
+            with _NoProducts():
+                work = study(layout, staged, dtype, options, lengths, sliceable=sliceable, ranks=ranks, device=device)
+        except OSError as error:
+            raise BudgetError(
+                f"Could not reserve addresses for this model's largest tensor, which would take no memory: "
+                f"{error.strerror}. Plan on a machine with more RAM or swap."
+            ) from error
+        return layout, work
 
     def first_checkpoint_bytes(self, layout: Layout) -> int:
         if self.store:
@@ -89,18 +96,11 @@ class Subject:
         return sum(unit.elements for unit in layout.units) * (4 if wide else 2)
 
 
-def _as_on_a_gpu(work: Work, staged: StagedModel) -> Work:
-    """There, attention runs in larger blocks, and no product's gradient exists apart from its fp32 total."""
+class _NoProducts(TorchDispatchMode):
+    """The trials multiply by weights of zero. For experts, which have no linear modules, that would take a minute."""
 
-    def largest(plans: Sequence[UnitPlan]) -> int:
-        tensors = [tensor for plan in plans for tensor in plan.unit.tensors]
-        apart = [each for each in tensors if not isinstance(staged.module_of(each.name), Embedding | Linear)]
-        return work.scheduler.item_bytes * max((each.elements for each in apart), default=0)
-
-    footprint = replace(
-        work.footprint,
-        layer_tensor_bytes=largest(work.plans[1:-1]),
-        outer_tensor_bytes=largest([work.plans[0], work.plans[-1]]),
-        block_scores=BLOCK_SCORES["cuda"],
-    )
-    return replace(work, footprint=footprint)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        grouped = func is torch.ops.aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3)
+        if grouped or func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            return args[0].new_zeros(*args[0].shape[:-1], args[1].shape[-1])
+        return func(*args, **(kwargs or {}))

@@ -16,6 +16,7 @@ from megatrain_tiered.quantities import GIB, format_size, size_flag
 from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS
 
 _GPU_SIZES = range(0, 1 << 50, GIB // 16)
+_SHORT_TOKENS = 2048  # a sequence of so many takes little beside a layer's weights
 _BOUNDLESS = 1 << 60
 
 
@@ -90,9 +91,10 @@ def _gpu_problem(work: Work, room: Room, earlier: Mapping[str, Any], needed_byte
     options, sizes = work.options, range(1, work.options.batch_size)
     largest = bisect_left(sizes, True, key=lambda size: not shaping_that_fits(with_batch(work, size), room, earlier))
     fixes = [f"raise --gpu-memory to {size_flag(needed_bytes)}"] if options.gpu_memory == room.gpu_bytes else []
-    fixes += [f"lower --batch-size to {largest}"] if largest else ["lower --max-length", "--freeze the largest tensors"]
+    fixes += [f"lower --batch-size to {largest}"] if largest else []
+    fixes += ["lower --max-length"] if not largest and work.longest > _SHORT_TOKENS else []
     fixes += ["lower --micro-batch-size"] if (options.micro_batch_size or 1) > 1 else []
     return (
         f"This run needs {format_size(needed_bytes)} on the GPU, and has {format_size(room.gpu_bytes)}. "
-        f"Take a larger GPU, or {', or '.join(fixes)}."
+        f"{', or '.join(['Take a larger GPU', *fixes])}."
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from megatrain_tiered.cache.simulation import Sample
 from megatrain_tiered.counters import Traffic
 from megatrain_tiered.data.batches import MicroBatch
@@ -12,11 +14,12 @@ from megatrain_tiered.planning.costs import Architecture, Costs
 from megatrain_tiered.planning.fitting import Fitting, fit_into, with_batch
 from megatrain_tiered.planning.survey import Survey
 from megatrain_tiered.planning.target import Target
-from megatrain_tiered.planning.walk import Timing, Walk, record
+from megatrain_tiered.planning.walk import DISK_EFFICIENCY, Timing, Walk, record
 from megatrain_tiered.planning.work import Work
 
-_MOST_HIDING_TOKENS = 1 << 23  # of one rank
-_TRIES = 3
+HIDDEN_SHARE = 0.05  # of a step, that may go to waiting for a disk that counts as hidden
+_MOST_HIDING_TOKENS = 1 << 25  # of one rank
+_TRIES, _MOST_TRIED_CHUNKS = 2, 25_000  # of activations; a step with more takes seconds to simulate
 _DEEP = 3  # from this weight of a sample, the GPU holds little of the state and fitting a run takes seconds
 
 
@@ -51,27 +54,54 @@ class Prediction:
         return self._step(self.rows, self.fitting)
 
     def hiding_rows(self) -> int | None:
-        """The rows for each rank with which forward and backward each compute for as long as the disk works in them.
-
-        It is 0 if a step needs no disk, and None if activations fill the disk as fast as more rows could hide it. Both
-        times grow about linearly with the rows, so a few tries find it.
-        """
+        """About the fewest rows for each rank that hide the disk: 0 if a step needs none, None if no number does."""
         if not self.step.traffic.disk_bytes:
             return 0
-        most = max(self.rows, _MOST_HIDING_TOKENS * self.rows // self.step.tokens)
-        rows, timing = self.rows, self.step.timing
-        estimate = max(rows * disk / computing for disk, computing in zip(timing.disk, timing.computing, strict=True))
-        enough = rows if estimate <= rows else math.inf  # the fewest that were tried, and hid it
-        for _ in range(_TRIES):
-            trial = math.ceil(max(1, min(estimate, enough, most)))
-            if abs(trial - rows) <= 0.02 * rows:
+        rows, step, enough = self.rows, self.step, math.inf
+        for tries_left in range(_TRIES, -1, -1):
+            if step.disk_wait_seconds <= HIDDEN_SHARE * step.timing.seconds:
+                enough = min(enough, rows)
+            estimate = min(self._extrapolated(rows, step), enough)
+            dear = estimate * self._row_bytes > _MOST_TRIED_CHUNKS * self.work.scheduler.chunk_bytes
+            if dear or not tries_left or abs(estimate - rows) <= 0.03 * rows:
                 break
-            tried = self._step(trial, self._fitting_for(trial)).timing
-            enough = trial if max(_excess(tried)) <= 0 else enough
-            crossings = map(_crossing, [(rows, trial)] * 2, zip(_excess(timing), _excess(tried), strict=True))
-            estimate, rows, timing = max(crossings), trial, tried
-        found = max(1, min(estimate, enough))
-        return math.ceil(found) if found <= most else None
+            rows = int(estimate)
+            step = self._step(rows, self._fitting_for(rows))
+        return int(estimate) if estimate < math.inf else None
+
+    @cached_property
+    def _row_bytes(self) -> float:
+        """Of the activations that wait for backward."""
+        shaping, saved = self.fitting.shaping, max(1, len(self.work.scheduler.backward_layers) - 1)
+        tokens = sum(batch.input_ids.size for batch in self.step.micro_batches) / self.rows
+        return saved * tokens * (shaping.sizes.hidden_bytes + shaping.sizes.memo_bytes) / shaping.step_tokens
+
+    def _extrapolated(self, rows: int, step: Step) -> float:
+        """From a step of `rows`. Misses come in runs of whole layers, so each stage's turn must hide its own.
+
+        Compute grows with the rows. So do activations, which first push more layers' state out of memory, and then go
+        to the disk themselves.
+        """
+        timing, (_, shaping, placement, _), chunk_bytes = step.timing, self.fitting, self.work.scheduler.chunk_bytes
+        tried = np.unique(np.geomspace(1, max(rows, _MOST_HIDING_TOKENS * rows / step.tokens), 1000).round())
+        on_gpu_bytes = max(0, placement.gpu_bytes - shaping.device_bytes)
+        memory_bytes = placement.slots * chunk_bytes + placement.host_tier.nbytes + on_gpu_bytes
+        held_bytes, now_held_bytes = (np.minimum(each * self._row_bytes, memory_bytes) for each in (tried, rows))
+        spilled_bytes = (tried - rows) * self._row_bytes - (held_bytes - now_held_bytes)
+        displaced = np.clip(
+            (held_bytes - now_held_bytes) / max(memory_bytes, placement.useful_slots * chunk_bytes), 0, 1
+        )
+        rate = DISK_EFFICIENCY * self.target.speeds.disk_bytes_per_second
+        computing = np.outer(tried / rows, timing.computing)
+        slack = computing - (2 * spilled_bytes / len(timing.disk) / rate)[:, None]
+        as_now, uncached = (np.maximum(0, disk - slack).sum(1) for disk in (timing.disk, timing.state_bytes / rate))
+        waiting = np.minimum(as_now + displaced * uncached, np.maximum(as_now, uncached))
+        hidden = tried[waiting <= HIDDEN_SHARE * (waiting + computing.sum(1))]
+        return hidden[0] if len(hidden) else math.inf
+
+    def costs(self, micro_batches: list[MicroBatch], fitting: Fitting) -> Costs:
+        speeds, on_gpu = self.target.speeds, self.target.on_gpu
+        return Costs(self.work, self.architecture, fitting.shaping, micro_batches, speeds, on_gpu=on_gpu)
 
     def _fitting_for(self, rows: int) -> Fitting:
         if self.step.weight >= _DEEP:
@@ -87,7 +117,7 @@ class Prediction:
         moves, traffic = record(sample, placement.slots, work.options.cache_policy)
         walk = Walk(
             scheduler=scheduler,
-            costs=Costs(work, self.architecture, shaping, micro_batches, target.speeds, on_gpu=target.on_gpu),
+            costs=self.costs(micro_batches, fitting),
             speeds=target.speeds,
             link_bytes_per_second=target.link_bytes_per_second,
             weight=sample.weight,
@@ -98,15 +128,3 @@ class Prediction:
         timing = walk.time(moves)
         instant = replace(walk, speeds=replace(target.speeds, disk_bytes_per_second=math.inf)).time(moves)
         return Step(micro_batches, sample.weight, traffic, timing, max(0.0, timing.seconds - instant.seconds))
-
-
-def _excess(timing: Timing) -> list[float]:
-    return [disk - computing for disk, computing in zip(timing.disk, timing.computing, strict=True)]
-
-
-def _crossing(rows: tuple[int, int], excess: tuple[float, float]) -> float:
-    """The rows at which the line through two excesses falls to zero."""
-    slope = (excess[1] - excess[0]) / (rows[1] - rows[0])
-    if slope >= 0:
-        return math.inf if max(excess) > 0 else 0.0
-    return rows[1] - excess[1] / slope

@@ -4,23 +4,26 @@ Each operation waits for what the engine's would: its lane, the buffers that it 
 host issues them in order, and the cache's own code says which transfers each one starts. On the CPU there is one lane.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
+import numpy as np
+
 from megatrain_tiered.cache.residency import Transfer
 from megatrain_tiered.cache.simulation import Sample
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.chunks import ACTIVATION, Access, Chunk, Mode
 from megatrain_tiered.counters import Traffic
 from megatrain_tiered.planning.costs import Costs
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.schedule import Action, Operation, Scheduler
 
 DISK_EFFICIENCY, COPY_EFFICIENCY = 0.95, 0.88  # in a step, against a trial that does nothing else
+_PASSES = (Action.FORWARD, Action.HOLD, Action.HEAD, Action.BACKWARD)
 _ISSUE_SECONDS = {  # of the host's Python
     **dict.fromkeys(Action, 5e-5),
-    **dict.fromkeys((Action.FORWARD, Action.HOLD, Action.HEAD), 1e-3),
+    **dict.fromkeys(_PASSES, 1e-3),
     Action.BACKWARD: 3e-3,
     Action.UPDATE: 5e-4,
     Action.FINISH: 2e-4,
@@ -60,8 +63,9 @@ class _Lane:
 
 class Timing(NamedTuple):
     seconds: float
-    computing: tuple[float, float]  # seconds in forward, and in the rest of the step
-    disk: tuple[float, float]  # the same for the disk, whether or not anything waits for it
+    computing: np.ndarray  # seconds in each stage's turn, forward and then backward
+    disk: np.ndarray  # the same for the disk, whether or not anything waits for it
+    state_bytes: np.ndarray  # that the disk would move in each, activations aside, if the cache held nothing
 
 
 @dataclass(kw_only=True)
@@ -89,10 +93,12 @@ class Walk:
         self._end = 0.0
 
     def time(self, moves: list[Move]) -> Timing:
-        turn = None
+        turns, state_bytes = [(0.0, 0.0, 0.0)], 0.0
         for operation, slots, before, after in moves:
-            if turn is None and operation.action is Action.HEAD:
-                turn = self._computing(), self._disk.busy
+            if operation.action in _PASSES and operation.micro_batch == 0:
+                turns.append((*self._busy(), state_bytes))
+            if slots and operation.accesses[0].chunk.plane != ACTIVATION:
+                state_bytes += self.weight * sum(_directions(operation.accesses))
             self._start(before)
             self._now = max([self._now, *(self._arrived.get(slot, 0.0) for slot in slots)])
             weight = self.weight if slots else 1.0
@@ -100,12 +106,11 @@ class Walk:
             fence = self._issue(operation, weight, max((self._fences.get(slot, 0.0) for slot in slots), default=0.0))
             self._fences |= dict.fromkeys(slots, fence)
             self._start(after)
-        assert turn is not None
-        seconds = max(self._now, self._end, self._disk.free)
-        return Timing(seconds, (turn[0], self._computing() - turn[0]), (turn[1], self._disk.busy - turn[1]))
+        by_turn = np.diff([*turns, (*self._busy(), state_bytes)], axis=0).T
+        return Timing(max(self._now, self._end, self._disk.free), *by_turn)
 
-    def _computing(self) -> float:
-        return self._compute.busy + self._update.busy
+    def _busy(self) -> tuple[float, float]:
+        return self._compute.busy + self._update.busy, self._disk.busy
 
     def _start(self, transfers: list[Transfer]) -> None:
         disk, rate = self._disk, DISK_EFFICIENCY * self.speeds.disk_bytes_per_second
@@ -136,7 +141,7 @@ class Walk:
         action, stage, scheduler = operation.action, operation.stage or 0, self.scheduler
         weights, inputs = self._weights[stage % 2], self._hidden[scheduler.head % 2]
         elements = operation.span[1] - operation.span[0]
-        if action in (Action.FORWARD, Action.HOLD, Action.HEAD, Action.BACKWARD):
+        if action in _PASSES:
             return self._pass(action, stage, operation.micro_batch)
         if action is Action.GATHER:
             return self._run(self._exchange, self._exchanging(elements * scheduler.item_bytes), [], [weights])
@@ -194,6 +199,6 @@ class Walk:
         return nbytes * (1 - 1 / self.scheduler.ranks) / self.link_bytes_per_second
 
 
-def _directions(accesses: list[Access]) -> tuple[int, int]:
+def _directions(accesses: Sequence[Access]) -> tuple[int, int]:
     up = sum(access.nbytes for access in accesses if access.mode is not Mode.CREATE)
     return up, sum(access.nbytes for access in accesses if access.mode in (Mode.CREATE, Mode.UPDATE))

@@ -1,0 +1,225 @@
+"""plan against what train then does, against runs that were measured on an H200, and against simple bounds."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+import megatrain_tiered as mt
+from benchmarks import depth
+from megatrain_tiered.cli.main import main
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.model.attention import STREAMED
+from megatrain_tiered.model.skeleton import build_skeleton
+from megatrain_tiered.model.stages import StagedModel
+from megatrain_tiered.planner.plan import predict
+from megatrain_tiered.planner.subject import Subject
+from megatrain_tiered.planning import target
+from megatrain_tiered.planning.gpus import find_gpu
+from megatrain_tiered.planning.target import Description
+from megatrain_tiered.planning.work import study
+from megatrain_tiered.quantities import GIB, parse_size
+from tests.support import make_store, metrics_of, random_rows, run_cli, tiny_config, tiny_model, write_jsonl
+
+REFERENCE = {
+    "model_type": "qwen2",
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 8,
+    "vocab_size": 32000,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+WIDE = {"hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8}
+H200 = {"gpu_model": "H200", "disk_bandwidth": "2.86GB/s", "host_memory": "40GiB", "batch_size": 16, "no_save": True}
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr(target, "_TRIAL_SECONDS", 0.005)
+
+
+def config_in(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(REFERENCE | changes))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return config_in(tmp_path_factory.mktemp("reference"))
+
+
+@pytest.mark.parametrize(
+    ("host_memory", "seconds", "host_gib", "moved_gb"), [("3.5GiB", 22.3, 3.31, 59.5), ("40GiB", 1.42, 29.6, 0)]
+)
+def test_the_runs_that_were_measured_on_an_h200_are_predicted(reference, host_memory, seconds, host_gib, moved_gb):
+    as_they_ran = {"host_memory": host_memory, "gpu_tier": "activations", "gpu_memory": "12GiB"}
+    plan = mt.plan(reference, **H200 | as_they_ran)
+    assert plan["step_seconds"] == pytest.approx(seconds, rel=0.15)
+    assert host_gib <= plan["host_bytes"] / GIB <= 1.1 * host_gib
+    assert 9.5 <= plan["gpu_bytes"] / GIB <= 1.1 * 9.5
+    assert (plan["disk_read_bytes"] + plan["disk_write_bytes"]) / 1e9 == pytest.approx(moved_gb, rel=0.01)
+    assert plan["bottleneck"] == ("disk" if moved_gb else "compute")
+
+
+@pytest.mark.parametrize(
+    ("width", "compiled", "tflops"), [({}, False, 385), ({}, True, 453), (WIDE, False, 423), (WIDE, True, 467)]
+)
+def test_a_layer_takes_the_time_that_was_measured_on_an_h200(tmp_path, width, compiled, tflops):
+    """Those layers were recomputed whole, on 8 sequences of 2048 tokens."""
+    options = TrainOptions(torch_compile=compiled, batch_size=8, host_memory=1 << 40)
+    subject = Subject.open(config_in(tmp_path, num_hidden_layers=1, **width), options)
+    layout, prediction = predict(subject, options, Description.parse("H200", "3GB/s", 1))
+    work = replace(prediction.work, footprint=replace(prediction.work.footprint, needless=frozenset()))
+    (layer,) = replace(prediction, work=work).costs(prediction.step.micro_batches, prediction.fitting).passes[1]
+    assert 6 * layout.units[1].elements * 8 * 2048 / sum(layer) / 1e12 == pytest.approx(tflops, rel=0.04)
+
+
+@pytest.mark.parametrize("host_memory", ["8GiB", "20GiB"])
+def test_the_hiding_tokens_hide_the_disk_and_half_of_them_do_not(reference, host_memory):
+    options = H200 | {"disk_bandwidth": "28GB/s", "host_memory": host_memory, "gpu_tier": "off", "batch_size": 4}
+    plan = mt.plan(reference, **options)
+    rows = plan["hiding_tokens"] // 2048
+    assert f"--batch-size {rows} would hide the disk." in plan["advice"]
+    enough, half = (mt.plan(reference, **options | {"batch_size": size}) for size in (rows, rows // 2))
+    assert (
+        enough["disk_wait_seconds"] / enough["step_seconds"] < 0.08 < half["disk_wait_seconds"] / half["step_seconds"]
+    )
+
+
+def test_ranks_share_the_state_and_the_batch_but_not_the_disk(reference):
+    options = H200 | {"gpu_tier": "off", "batch_size": 256, "host_memory": "256GiB"}
+    one, eight = (mt.plan(reference, **options, gpus=gpus) for gpus in (1, 8))
+    assert eight["tokens"] == one["tokens"] == 256 * 2048
+    assert 7 < one["compute_seconds"] / eight["compute_seconds"] < 9.5  # a rank has room to recompute less
+    assert eight["step_seconds"] > eight["compute_seconds"]
+    starved = mt.plan(reference, **H200 | {"gpu_tier": "off", "cache_size": "1GiB"}, gpus=8)
+    assert starved["step_seconds"] > 30 * starved["parameters"] / 2.86e9 > 0.8 * starved["step_seconds"]
+
+
+def test_experts_count_only_where_a_token_visits_them(tmp_path):
+    def seconds(experts_per_token):
+        experts = {"num_experts": 16, "num_experts_per_tok": experts_per_token, "moe_intermediate_size": 512}
+        config_in(tmp_path, model_type="qwen3_moe", num_hidden_layers=2, hidden_size=1792, **experts)
+        return mt.plan(tmp_path, **H200)["compute_seconds"]
+
+    more_flops = 6 * (2 * 6 * 3 * 1792 * 512) * 16 * 2048  # for 6 more experts in each of 2 layers
+    assert 0.2 * 989e12 < more_flops / (seconds(8) - seconds(2)) < 0.68 * 989e12
+
+
+@pytest.mark.parametrize("flag", ["gpu_memory", "host_memory"])
+def test_what_does_not_fit_comes_with_a_size_that_does(reference, flag):
+    plan = mt.plan(reference, **H200 | {flag: "1GiB"})
+    assert not plan["fits"] and plan["step_seconds"] > 0
+    (problem,) = plan["problems"]
+    size = parse_size(problem.split(" to ")[1].split()[0].rstrip(",."))
+    assert mt.plan(reference, **H200 | {flag: size})["fits"]
+    assert not mt.plan(reference, **H200 | {flag: int(0.9 * size)})["fits"]
+
+
+def test_a_batch_too_large_for_the_gpu_comes_with_the_largest_that_fits(reference):
+    options = H200 | {"gpu_model": "rtx 3080", "host_memory": "1TB"}
+    (problem,) = mt.plan(reference, **options | {"batch_size": 512})["problems"]
+    largest = int(problem.split("lower --batch-size to ")[1].rstrip("."))
+    assert [mt.plan(reference, **options | {"batch_size": size})["fits"] for size in (largest, largest + 1)] == [1, 0]
+
+
+def test_a_store_and_its_config_give_the_plan_that_train_follows(tmp_path):
+    store, rows = make_store(tmp_path, tiny_model(tiny_config(tie_word_embeddings=True))), random_rows(12, 24, 24)
+    options = {"device": "cpu", "batch_size": 4, "micro_batch_size": 2, "cache_size": "1MiB", "freeze": "layers.1."}
+    before = set(store.rglob("*"))
+    plan, from_config = (
+        mt.plan(source, rows, disk_bandwidth="1GB", **options) for source in (store, tmp_path / "source")
+    )
+    assert set(store.rglob("*")) == before
+    mt.train(store, rows, **options)
+    line, stats = metrics_of(store)[-1], mt.stats(store)
+    for key in ("tokens", "micro_batches", "disk_read_bytes", "disk_write_bytes", "total_steps"):
+        assert plan[key] == from_config[key] == line[key], key
+    for key in ("parameters", "compute_dtype", "cache_bytes", "full_cache_bytes"):
+        assert plan[key] == from_config[key] == stats[key], key
+    assert plan["total_write_bytes"] == pytest.approx(stats["run_write_bytes"], rel=0.25)
+    assert plan["total_seconds"] >= 3 * plan["step_seconds"]
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "mixtral"])
+def test_leaving_out_the_products_changes_no_size_that_train_would_find(tmp_path, model_type):
+    config, options, lengths = tiny_config(model_type), TrainOptions(), [np.array([64])]
+    config.save_pretrained(tmp_path)
+    layout, planned = Subject.open(tmp_path, options).study(torch.float32, options, lengths, ranks=1, device="cpu")
+    staged = StagedModel(build_skeleton(config, torch.float32, attention=STREAMED), torch.device("cpu"))
+    assert planned.footprint == study(layout, staged, torch.float32, options, lengths, sliceable=bool).footprint
+
+
+def test_a_typical_step_has_the_tokens_of_an_average_one(tmp_path):
+    tiny_config().save_pretrained(tmp_path)
+    rows = random_rows(400, 5, 200)
+    plan = mt.plan(tmp_path, rows, **H200, num_train_epochs=2)
+    assert plan["total_steps"] == 50
+    assert plan["tokens"] == pytest.approx(sum(len(row["input_ids"]) for row in rows) / 25, rel=0.02)
+
+
+def test_only_this_machine_is_held_to_its_free_space(tmp_path, monkeypatch):
+    store = make_store(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+    (problem,) = mt.plan(store, device="cpu", batch_size=2)["problems"]
+    assert f"at {store}, but 1 MiB is free" in problem
+    assert mt.plan(store, **H200)["fits"]
+
+
+def test_the_command_exits_0_whether_or_not_it_fits_and_its_keys_are_documented(reference, tmp_path):
+    (tmp_path / "run.yaml").write_text("host_memory: 1GiB\nmax_steps: 10\n")
+    arguments = ["plan", str(reference), "--gpu-model", "H200", "--disk-bandwidth", "7GB/s", "--config"]
+    text, machine = (CliRunner().invoke(main, [*arguments, str(tmp_path / "run.yaml"), *m]) for m in ([], ["--json"]))
+    plan, page = json.loads(machine.stdout), (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    assert (text.exit_code, machine.exit_code, plan["fits"]) == (0, 0, False)
+    assert "It does not fit" in text.stdout and plan["problems"][0] in text.stdout and "for 10 steps" in text.stdout
+    assert [key for key in plan if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gpu_model": "H2000"}, "must be one of B200, H200"),
+        ({"disk_bandwidth": "7"}, "written like 7GB/s"),
+        ({"disk_bandwidth": "fast"}, "written like 7GB/s"),
+        ({"gpus": 0}, "--gpus is 0"),
+        ({"device": "cpu"}, "Leave one of them out"),
+        ({"batch": 1}, "Did you mean batch_size"),
+    ],
+)
+def test_a_description_that_makes_no_sense_is_refused(reference, changes, message):
+    with pytest.raises(mt.MegatrainError, match=message):
+        mt.plan(reference, **H200 | changes)
+
+
+def test_gpus_are_known_by_the_names_that_cuda_gives():
+    names = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB", "NVIDIA GeForce RTX 4090", "NVIDIA GH200 480GB")
+    assert [model and model.name for model in map(find_gpu, names)] == ["H100", "A100", "RTX4090", None]
+
+
+def test_the_real_cache_moves_the_predicted_bytes_over_a_simulated_disk():
+    found = depth.measure(REFERENCE | {"num_hidden_layers": 3}, "4GiB", "7GB/s", steps=1, gpu_memory="8GiB")
+    assert found["disk_bytes"] == pytest.approx(found["predicted_disk_bytes"], rel=0.01) and found["disk_bytes"] > 1e9
+
+
+@pytest.mark.slow
+def test_a_run_takes_no_more_memory_than_planned(tmp_path, device):
+    config = tiny_config(hidden_size=512, intermediate_size=1536, num_hidden_layers=4, vocab_size=4096)
+    store, data = (
+        make_store(tmp_path, tiny_model(config)),
+        write_jsonl(tmp_path / "rows.jsonl", random_rows(8, 256, 256)),
+    )
+    options = (store, "--data", data, "--batch-size", 4, "--device", device, "--cache-size", "64MiB")
+    plan = json.loads(run_cli("plan", *options, "--json").stdout)
+    assert run_cli("train", *options).returncode == 0
+    stats = mt.stats(store)
+    assert stats["peak_host_bytes"] <= plan["host_bytes"] and stats["peak_gpu_bytes"] <= plan["gpu_bytes"]
