@@ -25,6 +25,7 @@ _UPDATE_BYTES = {False: 96, True: 30}  # moved for each parameter
 _SCORE_BYTES = 48  # moved in forward for each score that no fused kernel takes care of
 _ATTENTION_BACKWARD = 2.5  # times its forward
 _EXPERT_EFFICIENCY = 0.7  # of grouped products, against one large one
+_CPU_EFFICIENCY = 0.7  # of a step, against trials that reuse their tensors
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
@@ -80,6 +81,8 @@ class Costs:
         *,
         on_gpu: bool,
     ) -> None:
+        if not on_gpu:
+            speeds = Speeds(**{name: _CPU_EFFICIENCY * rate for name, rate in vars(speeds).items()})
         self._work, self._shaping, self._speeds, self._on_gpu = work, shaping, speeds, on_gpu
         self._compiled, self._item_bytes = work.options.torch_compile, work.scheduler.item_bytes
         self.update_seconds_per_element = _UPDATE_BYTES[self._compiled] / speeds.memory_bytes_per_second
