@@ -10,9 +10,12 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Protocol
 
+CLEAN, DIRTY, STREAMED = range(3)
+"""A streamed chunk is dirty state, of a set that is spread evenly along the step and about as large as must leave."""
+
 
 class Policy(Protocol):
-    def add(self, slot: int, next_use: int, dirty: bool) -> None:
+    def add(self, slot: int, next_use: int, kind: int) -> None:
         """The slot's chunk may leave until the cursor reaches `next_use`. Slots come in the order of their last use."""
 
     def evict(self, now: int) -> int | None:
@@ -26,7 +29,7 @@ class Lru:
         self._slots = slots
         self._offers: deque[int] = deque()
 
-    def add(self, slot: int, next_use: int, dirty: bool) -> None:
+    def add(self, slot: int, next_use: int, kind: int) -> None:
         self._offers.append(next_use * self._slots + slot)
 
     def evict(self, now: int) -> int | None:
@@ -38,20 +41,26 @@ class Lru:
 
 
 class Lookahead:
-    """The chunk that frees its slot for longest per byte of traffic. A dirty one costs a write as well as a read."""
+    """The chunk that frees its slot for longest per byte of traffic. A dirty one costs a write as well as a read.
+
+    Of the state, that is always what was just used. The misses would then come in one run, and the disk would be idle
+    for the rest of the step. So a streamed chunk leaves instead, unless it is needed much sooner.
+    """
 
     DIRTY_COST = 2
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._heaps: tuple[list[int], list[int]] = ([0], [0])  # clean and dirty, negated; lapsed offers sink
+        self._heaps: tuple[list[int], ...] = ([0], [0], [0])  # by kind, negated; lapsed offers sink
 
-    def add(self, slot: int, next_use: int, dirty: bool) -> None:
-        heappush(self._heaps[dirty], -next_use * self._slots - slot)
+    def add(self, slot: int, next_use: int, kind: int) -> None:
+        heappush(self._heaps[kind], -next_use * self._slots - slot)
 
     def evict(self, now: int) -> int | None:
-        (clean, dirty), slots = self._heaps, self._slots
+        (clean, dirty, streamed), slots = self._heaps, self._slots
         clean_distance, dirty_distance = -clean[0] // slots - now, -dirty[0] // slots - now
+        if (streamed_distance := -streamed[0] // slots - now) > max(0, dirty_distance // 2):
+            dirty, dirty_distance = streamed, max(dirty_distance, streamed_distance)
         if clean_distance <= 0 and dirty_distance <= 0:
             return None
         return -heappop(clean if self.DIRTY_COST * clean_distance >= dirty_distance else dirty) % slots

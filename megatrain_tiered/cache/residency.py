@@ -16,14 +16,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
-from megatrain_tiered.cache.policy import POLICIES
-from megatrain_tiered.chunks import SPILLS, Access, Chunk, Mode
+from megatrain_tiered.cache.policy import DIRTY, POLICIES, STREAMED
+from megatrain_tiered.chunks import EXP_AVG, EXP_AVG_SQ, REMAINDER, SPILLS, Access, Chunk, Mode
 from megatrain_tiered.counters import Traffic
 
 _MOST_PREFETCHED = 32  # enough to keep a disk's queue full; each one is a slot that caches nothing
 _REACH = 8  # how far the cursor looks past hits for the next miss, in multiples of the prefetch depth
 _READ, _CREATE, _CONSUME = Mode.READ, Mode.CREATE, Mode.CONSUME
 _NO_SLOT = -1
+_ONCE_A_STEP = frozenset({REMAINDER, EXP_AVG, EXP_AVG_SQ})
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread most evenly
 
 Transfer = tuple[int, Access | None, Access | None]
 """A slot, the chunk to write back from it, and the chunk to read into it after that."""
@@ -43,6 +45,8 @@ class Residency:
         self._free = list(range(slots - 1, -1, -1))
         self._written: set[Chunk] = set()  # since the last `clean`, for the first time; `is_zero` may not know yet
         self._traffic = Traffic()
+        self._streamed_share = 1.0  # of the state: what does not fit
+        self._was_full = False
         # By slot:
         self._held: list[Access | None] = [None] * slots
         self._dirty = [False] * slots
@@ -72,6 +76,9 @@ class Residency:
             next_use[place] = first_use.get(chunk) or never + place
             first_use[chunk] = place
 
+        state = sum(chunk.plane in _ONCE_A_STEP for chunk in first_use)
+        resident = sum(each is not None and each.chunk.plane in _ONCE_A_STEP for each in self._held)
+        self._streamed_share = 1 - (resident + (0 if self._was_full else len(self._free))) / max(1, state)
         self._policy = self._new_policy(len(self._held))
         for slot, (chunk, _, _) in self._residents():
             place = first_use.get(chunk, never)
@@ -83,7 +90,7 @@ class Residency:
                 self._free.append(slot)
                 continue
             self._due[slot] = place
-            self._policy.add(slot, place, self._dirty[slot])
+            self._policy.add(slot, place, self._dirty[slot] and self._dirty_kind(chunk))
             if place < near:
                 self._slot_at[place] = slot
 
@@ -146,7 +153,7 @@ class Residency:
                     if next_use < len(self._slot_at):
                         self._slot_at[next_use] = _NO_SLOT
                 else:
-                    self._policy.add(slot, next_use, dirty[slot])
+                    self._policy.add(slot, next_use, dirty[slot] and self._dirty_kind(chunk))
             place += 1
         self._released, prefetched = place, self._prefetched
         while prefetched and prefetched[0] < place:
@@ -170,6 +177,9 @@ class Residency:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
+    def _dirty_kind(self, chunk: Chunk) -> int:
+        return STREAMED if chunk.number * _GOLDEN % 1 < self._streamed_share and chunk.plane in _ONCE_A_STEP else DIRTY
+
     def _residents(self) -> Iterator[tuple[int, Access]]:
         """In the order of last use."""
         slots = sorted(range(len(self._held)), key=self._last_used.__getitem__)
@@ -178,6 +188,7 @@ class Residency:
     def _hand_over(self, slot: int, access: Access, transfers: list[Transfer]) -> None:
         evicted, (chunk, mode, nbytes) = self._held[slot], access
         if evicted:
+            self._was_full = True
             if (due := self._due[slot]) < len(self._slot_at):
                 self._slot_at[due] = _NO_SLOT
             if self._dirty[slot]:

@@ -1,11 +1,13 @@
 """The traffic bounds at the sizes of real models, which only a simulation can afford."""
 
+from collections import Counter
+
 import pytest
 
-from megatrain_tiered.cache.residency import prefetch_depth
+from megatrain_tiered.cache.residency import Residency, prefetch_depth
 from megatrain_tiered.cache.simulation import Sample, slots_to_hold, steady_traffic
 from megatrain_tiered.quantities import MIB, ceil_div
-from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler, UnitShape
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler, UnitShape, accesses_of
 
 CHUNK, LAYERS = 16 * MIB, 8
 SIZES = [114_688_000, *[233_062_400] * LAYERS, 114_692_096]  # Qwen2 at the 7B width
@@ -45,3 +47,18 @@ def test_a_sample_of_a_deep_step_gives_the_traffic_of_the_whole(policy):
         whole = steady_traffic(deep, SHAPE, slots=slots, policy=policy).disk_bytes
         assert sample.traffic(slots, policy).disk_bytes == pytest.approx(whole, abs=0.02 * uncached)
     assert sample.traffic(enough, policy).disk_bytes == 0
+
+
+def test_lookahead_spreads_its_misses_over_the_layers():
+    """In one run, they would leave the disk idle while the other layers compute."""
+    step = SCHEDULER.step(SHAPE, update=True)
+    residency = Residency(slots_to_hold(step) * 3 // 4, "lookahead")
+    for operations in (SCHEDULER.step(SHAPE, update=False), *[step] * 5):
+        residency.plan(accesses_of(operations), accesses_of(step))
+        reads = Counter()
+        for count in filter(None, (len(each.accesses) for each in operations)):
+            transfers = residency.admit(count)
+            residency.release(count)
+            reads.update(read.chunk.unit for _, _, read in transfers + residency.admit(0) if read)
+    layers = [reads[f"unit-{index}"] for index in range(1, LAYERS + 1)]
+    assert min(layers) > max(layers) / 2
