@@ -37,8 +37,11 @@ _YAML = partial(yaml.load, Loader=_Loader)
 _PARSERS: dict[str, Callable[[str], Any]] = {".yaml": _YAML, ".yml": _YAML, ".toml": tomllib.loads, ".json": json.loads}
 
 
-def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's options, checked, as keyword arguments for `train`. `data` and `eval_data` may be among them."""
+def read_config(file: str | os.PathLike[str], *, ranks: int | None = None) -> dict[str, Any]:
+    """The file's options, checked, as keyword arguments for `train`. `data` and `eval_data` may be among them.
+
+    A batch size for each device is multiplied by `ranks`, which by default are the launcher's.
+    """
     path = Path(file)
     if path.suffix.lower() not in _PARSERS:
         raise OptionError(f"--config {path} must end in .yaml, .yml, .toml or .json.")
@@ -54,7 +57,7 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
         raise OptionError(f"--config {path} must hold options and their values, such as `learning_rate: 1e-5`.")
     values = {str(key).replace("-", "_"): value for key, value in (document or {}).items()}
     try:
-        _map_trainer_batch(values)
+        _map_trainer_batch(values, ranks or (launched() or (0, 1))[1])
         TrainOptions.check({key: value for key, value in values.items() if key not in DATA_KEYS})
         for key in DATA_KEYS:
             paths = values.get(key) or []
@@ -65,7 +68,7 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
     return values
 
 
-def _map_trainer_batch(values: dict[str, Any]) -> None:
+def _map_trainer_batch(values: dict[str, Any], ranks: int) -> None:
     if not values.keys() & {_MICRO_BATCH, _ACCUMULATION}:
         return
     if ours := values.keys() & {"batch_size", "micro_batch_size"}:
@@ -74,6 +77,5 @@ def _map_trainer_batch(values: dict[str, Any]) -> None:
     for key, count in counts.items():
         if type(count) is not int or count < 1:
             raise OptionError(f"{key} is {count!r}, but must be a whole number of 1 or more.")
-    _, ranks = launched() or (0, 1)
     micro_batch = counts[_MICRO_BATCH]
     values |= {"micro_batch_size": micro_batch, "batch_size": micro_batch * counts[_ACCUMULATION] * ranks}

@@ -65,6 +65,7 @@ class ChunkCache:
         self._failure: BaseException | None = None
         self._intervals: list[Interval] = []
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._workers = [threading.Thread(target=self._work, name=f"disk_{n}", daemon=True) for n in range(IO_THREADS)]
         for worker in self._workers:
             worker.start()
@@ -145,6 +146,8 @@ class ChunkCache:
             self._prune_at = 2 * len(self._chunk_io) + 1024
 
     def _work(self) -> None:
+        if self._gpu is not None:  # or waiting for a fence would make a context on GPU 0, whichever this rank has
+            torch.cuda.set_device(self._gpu)
         while job := self._jobs.get():
             (slot, written, fetched), running, earlier, fence = job
             try:

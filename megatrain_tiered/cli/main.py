@@ -124,7 +124,7 @@ def plan(
 
     It takes the options of train, and needs only the model's config: a store, a folder, a file or a Hub name.
     """
-    options = gather(flags, needs_data=False)
+    options = gather(flags, needs_data=False, ranks=gpus)
     machine: dict[str, Any] = {"gpu_model": gpu_model, "gpus": gpus, "disk_bandwidth": disk_bandwidth}
     with display() as shown:
         found = api.plan(source, progress=shown.progress, **machine, **options)

@@ -38,7 +38,7 @@ def run_options(*, only: tuple[str, ...] | None = None) -> Callable[[Command], C
     return decorate
 
 
-def gather(flags: dict[str, Any], *, needs_data: bool = True) -> dict[str, Any]:
+def gather(flags: dict[str, Any], *, needs_data: bool = True, ranks: int | None = None) -> dict[str, Any]:
     """The config file's options, overridden by the flags that were given."""
     path = flags.pop("config")
     given = {key: value for key, value in flags.items() if value is not None and value is not False and value != ()}
@@ -46,7 +46,7 @@ def gather(flags: dict[str, Any], *, needs_data: bool = True) -> dict[str, Any]:
         TrainOptions.check({key: value for key, value in given.items() if key not in DATA_KEYS})
     except OptionError as error:
         raise click.UsageError(str(error)) from error
-    options = (read_config(path) if path else {}) | given
+    options = (read_config(path, ranks=ranks) if path else {}) | given
     if needs_data and not options.get("data"):
         raise click.UsageError("Missing option '--data'.")
     return options

@@ -1,10 +1,7 @@
 """plan: from a model, options and a machine to the figures of the run."""
 
-import gc
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +10,7 @@ from megatrain_tiered.chunks import ITEM_BYTES
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.data.dataset import DataSource
 from megatrain_tiered.data.pipeline import Pipeline
-from megatrain_tiered.machine import free_bytes, keep_heap_small
+from megatrain_tiered.machine import free_bytes, keep_heap_small, uncollected
 from megatrain_tiered.model.attention import STREAMED
 from megatrain_tiered.model.skeleton import DTYPES
 from megatrain_tiered.planner.advice import advice
@@ -53,7 +50,7 @@ def plan(
     keep_heap_small()
     subject = Subject.open(source, settings)
     layout, prediction = predict(subject, settings, described, data, eval_data, progress)
-    with _uncollected():
+    with uncollected():
         steps = settings.max_steps if settings.max_steps > 0 else None
         if data is not None and steps is None:
             steps = math.ceil(settings.num_train_epochs * ceil_div(len(prediction.survey.lengths), settings.batch_size))
@@ -85,20 +82,8 @@ def predict(
     layout, work = subject.study(dtype, options, lengths, ranks=described.gpus, device=kind)
     target = Target.of(described, options, dtype_name, _folders(subject, options)[1])
     architecture = Architecture.of(work, subject.config, dtype, fusable=subject.attention == STREAMED)
-    with _uncollected():
+    with uncollected():
         return layout, Prediction(work, architecture, surveys[0], target, fit(work, target, subject.rounding))
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """A deep model's schedules are millions of tuples with no cycles. Searching them would double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _folders(subject: Subject, options: TrainOptions) -> tuple[Path, list[Path]]:

@@ -14,6 +14,7 @@ from megatrain_tiered.chunks import ACTIVATION, ITEM_BYTES, SPILLS
 from megatrain_tiered.data.batches import Grouping
 from megatrain_tiered.engine.buffers import BufferSizes
 from megatrain_tiered.errors import BudgetError
+from megatrain_tiered.machine import uncollected
 from megatrain_tiered.model.layer_shapes import bytes_of
 from megatrain_tiered.model.slices import memo_bytes, workspace_bytes
 from megatrain_tiered.planning.budget import HostBudget
@@ -121,6 +122,7 @@ def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
     return _with_memo(work, room, shaping) if shaping.layer_slice_tokens else shaping
 
 
+@uncollected()
 def place(work: Work, room: Room, shaping: Shaping, *, measured_gpu_bytes: int = 0) -> Placement:
     """Raises BudgetError if the host has no room for the smallest cache."""
     scheduler, chunk_bytes, planes = shaping.scheduler, work.scheduler.chunk_bytes, _TIER_PLANES[work.options.gpu_tier]

@@ -84,7 +84,11 @@ def measure_footprint(
     # On the CPU these pages are only ever read, so they take no memory.
     nbytes = 4 * max(tensor.padded_stop - tensor.offset for plan in plans for tensor in plan.unit.tensors)
     on_cpu = staged.device.type == "cpu"
-    zeros = torch.from_numpy(aligned_buffer(nbytes)) if on_cpu else torch.zeros(nbytes // 4, device=staged.device)
+    zeros = (
+        torch.from_numpy(aligned_buffer(nbytes, reserve=False))
+        if on_cpu
+        else torch.zeros(nbytes // 4, device=staged.device)
+    )
 
     def weights(plan: UnitPlan) -> Weights:
         return {

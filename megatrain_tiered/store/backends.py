@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 IO_THREADS = 16
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # lets a mapping be larger than RAM; named from Python 3.13
 
 Buffer: TypeAlias = Any
 """A numpy array, or for `gds` a tensor on the device."""
@@ -45,9 +46,9 @@ class Backend(Protocol):
         """Fill `buffer` with zeros."""
 
 
-def aligned_buffer(nbytes: int) -> np.ndarray:
+def aligned_buffer(nbytes: int, *, reserve: bool = True) -> np.ndarray:
     """Zeros that take no memory until they are written. Huge pages let the kernel make fewer, larger disk requests."""
-    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (0 if reserve else _MAP_NORESERVE))
     with suppress(AttributeError, OSError):  # not every kernel has them
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, dtype=np.uint8)
