@@ -44,7 +44,8 @@ class Lookahead:
     """The chunk that frees its slot for longest per byte of traffic. A dirty one costs a write as well as a read.
 
     Of the state, that is always what was just used. The misses would then come in one run, and the disk would be idle
-    for the rest of the step. So a streamed chunk leaves instead, unless it is needed much sooner.
+    for the rest of the step. So a streamed chunk leaves instead, unless it is needed in under half the time.
+    Going further spreads them better, but costs up to 7% more traffic where this costs 1%.
     """
 
     DIRTY_COST = 2

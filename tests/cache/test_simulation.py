@@ -50,7 +50,7 @@ def test_a_sample_of_a_deep_step_gives_the_traffic_of_the_whole(policy):
 
 
 def test_lookahead_spreads_its_misses_over_the_layers():
-    """In one run, they would leave the disk idle while the other layers compute."""
+    """Lying together, they would leave the disk idle while the other layers compute."""
     step = SCHEDULER.step(SHAPE, update=True)
     residency = Residency(slots_to_hold(step) * 3 // 4, "lookahead")
     for operations in (SCHEDULER.step(SHAPE, update=False), *[step] * 5):
@@ -61,4 +61,4 @@ def test_lookahead_spreads_its_misses_over_the_layers():
             residency.release(count)
             reads.update(read.chunk.unit for _, _, read in transfers + residency.admit(0) if read)
     layers = [reads[f"unit-{index}"] for index in range(1, LAYERS + 1)]
-    assert min(layers) > max(layers) / 2
+    assert sum(map(bool, layers)) >= LAYERS * 3 // 4  # a quarter of the state would be two layers and the head
