@@ -60,6 +60,7 @@ def test_a_real_checkpoint_comes_back_whole_and_has_its_own_loss(tmp_path, name)
     assert metrics_of(store)[0]["eval_loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_thirty_steps_of_smollm2_follow_transformers_trainer_and_the_export_stops_by_itself(tmp_path):
     store = mt.convert(demo.MODEL, tmp_path / "store").path
     rows = [{"input_ids": row.input_ids, "labels": row.labels} for row in mt.preview(store, CHATS)]

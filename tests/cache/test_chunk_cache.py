@@ -128,4 +128,5 @@ def test_a_failed_write_reaches_the_caller_and_stops_later_ones():
             cache.acquire(1)
     with pytest.raises(OSError, match="the disk is gone"):
         cache.flush()
+    cache.close()
     assert disk.writes == 1
