@@ -100,7 +100,7 @@ class Scheduler:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Scheduler":
-        kept = document["kept"] or []
+        kept = document.get("kept") or []
         units = [UnitShape(*unit) for unit in document["units"]]
         settings = {key: value for key, value in document.items() if key not in ("units", "kept")}
         return cls(units, kept=frozenset(Chunk(*chunk) for chunk in kept), **settings)

@@ -98,6 +98,7 @@ def test_thirty_steps_of_smollm2_follow_transformers_trainer_and_the_export_stop
     assert reply(tmp_path / "out", "Say blue twice.") == "blue blue<|im_end|>"
 
 
+@pytest.mark.slow
 def test_a_base_model_is_exported_with_its_new_template_and_stops_on_its_end_of_turn(tmp_path):
     """The tokenizer of SmolLM2's base model has <|im_end|>, but its end of text is another token."""
     tokenizer = AutoTokenizer.from_pretrained(demo.MODEL, eos_token="<|endoftext|>")

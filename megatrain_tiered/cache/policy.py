@@ -45,7 +45,7 @@ class Lookahead:
 
     Of the state, that is always what was just used. The misses would then come in one run, and the disk would be idle
     for the rest of the step. So a streamed chunk leaves instead, unless it is needed in under half the time.
-    Going further spreads them better, but costs up to 7% more traffic where this costs 1%.
+    Going further spreads them better, but costs up to 7% more traffic.
     """
 
     DIRTY_COST = 2

@@ -45,7 +45,7 @@ class Residency:
         self._free = list(range(slots - 1, -1, -1))
         self._written: set[Chunk] = set()  # since the last `clean`, for the first time; `is_zero` may not know yet
         self._traffic = Traffic()
-        self._streamed_share = 1.0  # of the state: what does not fit
+        self._streamed_share = 0.0  # of the state: what does not fit
         self._was_full = False
         # By slot:
         self._held: list[Access | None] = [None] * slots
@@ -78,7 +78,8 @@ class Residency:
 
         state = sum(chunk.plane in _ONCE_A_STEP for chunk in first_use)
         resident = sum(each is not None and each.chunk.plane in _ONCE_A_STEP for each in self._held)
-        self._streamed_share = 1 - (resident + (0 if self._was_full else len(self._free))) / max(1, state)
+        share = 1 - (resident + (0 if self._was_full else len(self._free))) / max(1, state)
+        self._streamed_share = share if share < 0.5 else 0.0  # with more the disk is busy anyway, and only bytes count
         self._policy = self._new_policy(len(self._held))
         for slot, (chunk, _, _) in self._residents():
             place = first_use.get(chunk, never)

@@ -3,6 +3,7 @@
 They pass through the cache only on their way in, once, and on their way to a checkpoint.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -25,7 +26,7 @@ class Tier:
         self._absent = {chunk for chunk in self._places if chunk.plane not in SPILLS}
         self._fresh: set[Chunk] = set()  # filled, which the cache has counted, and not used since
         self._dirty: dict[Chunk, int] = {}  # with its bytes
-        self._hits = Traffic().hit
+        self._hits = Counter[str]()
 
     def fills(self, operations: Iterable[Operation]) -> list[Operation]:
         """What must run before these operations can."""

@@ -24,13 +24,13 @@ class StageWeights:
     def __init__(self, buffers: Buffers, plans: Sequence[UnitPlan], needless: Collection[str]) -> None:
         self._buffers, self._plans, self._needless = buffers, plans, needless
         self._routing = Routing()
-        self._bound: dict[tuple[int, bool], _Bound] = {}
+        self._last: tuple[tuple[int, bool], _Bound] | None = None
 
     def bind(self, stage: int, *, trains: bool, recomputes: bool = False) -> Weights:
         """They are good until the next call, and again whenever the stage's weights are back in its buffer."""
-        if (stage, trains) not in self._bound:
-            self._bound[stage, trains] = self._views(stage, trains)
-        weights, routes, recompute_routes = self._bound[stage, trains]
+        if self._last is None or self._last[0] != (stage, trains):
+            self._last = (stage, trains), self._views(stage, trains)
+        weights, routes, recompute_routes = self._last[1]
         self._routing.set(recompute_routes if recomputes else routes)
         return weights
 

@@ -1,4 +1,4 @@
-"""The GPUs that `plan` knows: their makers' peak figures, and the share of those that an H200 reached."""
+"""The GPUs that `plan` knows: their nominal peak figures, and the share of those that an H200 reached."""
 
 import re
 from typing import NamedTuple

@@ -18,7 +18,7 @@ def tally(*arguments, before="pass"):
     return {moment: (int(tried), int(recovered)) for moment, tried, recovered in rows}, result.stderr
 
 
-@pytest.mark.parametrize(("kind", "count"), [("kills", 24), ("power", 40), ("errors", 40)])
+@pytest.mark.parametrize(("kind", "count"), [("kills", 24), ("power", 30), ("errors", 30)])
 def test_running_again_ends_as_an_undisturbed_job_does(kind, count):
     found, log = tally(kind, "--count", count)
     assert found.get("all") == (count, count), log

@@ -19,6 +19,7 @@ def test_a_released_store_opens_exports_and_resumes(tmp_path, archive):
 
     assert mt.verify(store) == mt.Verification(intact=[0, 2], problems=[])
     assert mt.stats(store)["steps"] == 2
+    mt.plot_stats(store, tmp_path / "run.png")
     mt.export(store, tmp_path / "out")
     assert_same_bits(tensors_in(tmp_path / "out"), start := load_file(tmp_path / "step-2.safetensors"))
 

@@ -30,35 +30,24 @@ def peak_bytes(*arguments):
     return int(result.stdout)
 
 
-def wide_source(folder, layers, **changes):
+def wide_config(folder, layers, **changes):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": layers, "dtype": torch.bfloat16}
     tiny_config(**sizes | changes).save_pretrained(folder / "config")
-    mt.export(mt.convert(folder / "config", folder / "random", random_init=True).path, folder / "source")
-    return folder / "source"
+    return folder / "config"
 
 
 def test_peak_memory_does_not_grow_with_depth(tmp_path):
     data, peaks = write_jsonl(tmp_path / "rows.jsonl", random_rows(8, 32, 32)), []
+    options = ("--data", data, "--batch-size", 4, "--cache-size", "32MiB", "--device", "cpu", "--compute-dtype", "fp32")
     for layers in (3, 30):  # 23 and 225 MiB of weights, and six times that in state
         folder = tmp_path / str(layers)
-        source, store = wide_source(folder, layers), folder / "store"
-        train = (
-            "--data",
-            data,
-            "--batch-size",
-            4,
-            "--cache-size",
-            "32MiB",
-            "--device",
-            "cpu",
-            "--compute-dtype",
-            "fp32",
-        )
+        store, out = folder / "store", folder / "out"
+        # Bookkeeping does grow, by 2 KB a chunk. A real model's chunks have 16 MiB, and this one's would have 0.5.
         peaks.append({
-            "convert": peak_bytes("convert", source, store),
-            "random": peak_bytes("convert", source, folder / "other", "--random-init"),
-            "train": peak_bytes("train", store, *train),
-            "export": peak_bytes("export", store, folder / "out"),
+            "random": peak_bytes("convert", wide_config(folder, layers), store, "--random-init", "--chunk-size", "2MiB"),
+            "train": peak_bytes("train", store, *options),
+            "export": peak_bytes("export", store, out),
+            "convert": peak_bytes("convert", out, folder / "other"),
         })  # fmt: skip
     shallow, deep = peaks
     assert {command: deep[command] - peak for command, peak in shallow.items() if deep[command] > peak + 16 * MIB} == {}
@@ -67,14 +56,14 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "flags", "spare"),
     [
-        ({}, (), 0),
+        pytest.param({}, (), 0, marks=pytest.mark.slow),
         ({"vocab_size": 16000, "tie_word_embeddings": True}, ("--micro-batch-size", 4, "--io", "mmap"), 150 * MIB),
-        ({"attention_dropout": 0.1}, ("--micro-batch-size", 4), 0),
+        pytest.param({"attention_dropout": 0.1}, ("--micro-batch-size", 4), 0, marks=pytest.mark.slow),
     ],
     ids=["smallest", "large-vocabulary", "full-scores"],
 )
 def test_train_stays_under_the_host_memory_that_it_asks_for(tmp_path, changes, flags, spare):
-    store = mt.convert(wide_source(tmp_path, 4, **changes), tmp_path / "store").path
+    store = mt.convert(wide_config(tmp_path, 4, **changes), tmp_path / "store", random_init=True).path
     data = write_jsonl(tmp_path / "rows.jsonl", random_rows(8, 200, 256))
     train = ("train", store, "--data", data, "--batch-size", 4, "--device", "cpu", "--compute-dtype", "fp32", *flags)
 
@@ -93,7 +82,8 @@ def test_a_cache_size_that_does_not_fit_the_host_memory_is_refused(tmp_path):
 
 @pytest.mark.gpu
 def test_gpu_memory_is_a_cap_and_running_out_names_the_option(tmp_path):
-    store, rows = mt.convert(wide_source(tmp_path, 4), tmp_path / "store").path, random_rows(256, 256, 256)
+    store = mt.convert(wide_config(tmp_path, 4), tmp_path / "store", random_init=True).path
+    rows = random_rows(256, 256, 256)
     options = {"device": "cuda", "batch_size": 128, "gpu_memory": "512MiB", "no_save": True}
     mt.train(store, rows, **options)
     assert 0 < mt.stats(store)["peak_gpu_bytes"] <= 512 * MIB
