@@ -36,7 +36,13 @@ def keep_heap_small() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(mmap_threshold, MIB)
         libc.mallopt(trim_threshold, 16 * MIB)
-        libc.malloc_trim(0)
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the system back the free pages that lie between blocks in use."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from megatrain_tiered.engine.exchange import Exchange
 from megatrain_tiered.engine.lanes import Lanes
 from megatrain_tiered.engine.tier import Tier
 from megatrain_tiered.engine.transfers import Transfers
+from megatrain_tiered.machine import trim_heap
 from megatrain_tiered.optim.adamw import Update
 from megatrain_tiered.ranks import Ranks
 from megatrain_tiered.schedule import Action, Operation, Scheduler, accesses_of
@@ -106,6 +107,8 @@ class Engine:
                 if interruptible and self._may_stop_at(operation) and self.ranks.any(self.should_stop()):
                     raise Interrupted
                 self.cache.raise_failure()
+                if device.type == "cpu" and _begins_unit(operation):
+                    trim_heap()  # each layer's activations leave holes in it, which would add up with the depth
                 if operation.action in self._passes:
                     assert operation.stage is not None
                     self._passes[operation.action](operation.stage, operation.micro_batch)
@@ -117,7 +120,7 @@ class Engine:
 
     def _may_stop_at(self, operation: Operation) -> bool:
         """Several ranks must stop at the same place, and all have each unit's first gather."""
-        return self.ranks.size == 1 or (operation.action is Action.GATHER and operation.span[0] == 0)
+        return self.ranks.size == 1 or _begins_unit(operation)
 
     def _move(self, operation: Operation) -> None:
         count = len(operation.accesses)
@@ -131,3 +134,7 @@ class Engine:
         if count:
             self.cache.release(count, fence)
         self.tier.release(operation, fence)
+
+
+def _begins_unit(operation: Operation) -> bool:
+    return operation.action is Action.GATHER and operation.span[0] == 0

@@ -42,9 +42,8 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path):
     for layers in (3, 30):  # 23 and 225 MiB of weights, and six times that in state
         folder = tmp_path / str(layers)
         config, store, out = wide_config(folder, layers), folder / "store", folder / "out"
-        # Bookkeeping does grow, by 2 KB a chunk. A real model's chunks have 16 MiB, and this one's would have 0.5.
         peaks.append({
-            "random": peak_bytes("convert", config, store, "--random-init", "--chunk-size", "2MiB"),
+            "random": peak_bytes("convert", config, store, "--random-init"),
             "train": peak_bytes("train", store, *options),
             "export": peak_bytes("export", store, out),
             "convert": peak_bytes("convert", out, folder / "other"),
