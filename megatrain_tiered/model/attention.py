@@ -18,12 +18,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from megatrain_tiered.errors import ModelError
+from megatrain_tiered.model.fused_attention import causal_attention
+from megatrain_tiered.model.sinks import attend_with_sinks
 
 STREAMED, EAGER = "megatrain_tiered", "eager"
 BLOCK_SCORES = {"cpu": 1 << 22, "cuda": 1 << 26}
 """The most scores that exist at once where no fused kernel applies."""
 
-# Not cuDNN: it builds a plan for each new length, which takes time and host memory without bound.
+# Not cuDNN, which would build a plan for each new length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -82,7 +84,9 @@ def attend(
     longest = max(documents.lengths) if documents else query.shape[2]
     window = sliding_window if sliding_window and sliding_window < longest else None
     scoring = Scoring(scale, dropout, window, softcap, s_aux)
-    if (documents or window) and not dropout and not softcap and s_aux is None and has_flash(query, value):
+    if not dropout and not softcap and has_flash(query, value):
+        if not (documents or window) and s_aux is None:
+            return causal_attention(query, key, value, scale), None
         return _varlen(query, key, value, scoring, documents), None
     if documents:
         parts = zip(*(each.split(list(documents.lengths), dim=2) for each in (query, key, value)), strict=True)
@@ -113,6 +117,10 @@ def _varlen(
         offsets, longest = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length, length
     q, k, v = (repeat_heads(each, heads).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     reach = scoring.window - 1 if scoring.window else -1
+    if scoring.sinks is not None:
+        return attend_with_sinks(q, k, v, scoring.sinks, offsets, longest, scoring.scale, reach).unflatten(
+            0, (batch, -1)
+        )
     output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scoring.scale, window_size=(reach, 0))
     assert isinstance(output, torch.Tensor)
     return output.unflatten(0, (batch, length))

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from megatrain_tiered.model.attention import BLOCK_SCORES, Documents, Scoring, has_flash
-from megatrain_tiered.model.block_kernels import FusedKernel, GeneralKernel, gradient_of_total
+from megatrain_tiered.model.block_kernels import GeneralKernel, gradient_of_total
+from megatrain_tiered.model.fused_attention import FusedKernel
 
 
 class Block(NamedTuple):

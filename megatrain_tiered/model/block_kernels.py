@@ -1,4 +1,4 @@
-"""Attention between one block of queries and one of keys, all of (batch, heads, tokens, width).
+"""Attention between a block of queries and one of keys where no fused kernel applies, on (batch, heads, tokens, width).
 
 A causal block is square. Forward returns the output and each query's log-sum-exp. Backward takes both as they are over
 all the keys that the queries see, and returns this block's part of the gradients of query, key and value.
@@ -9,51 +9,6 @@ from dataclasses import dataclass
 import torch
 
 from megatrain_tiered.model.attention import Scoring, repeat_heads
-
-_aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class FusedKernel:
-    """The flash kernels behind `scaled_dot_product_attention`, which itself keeps the log-sum-exp back."""
-
-    scale: float
-    causal: bool
-
-    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        on_cpu = query.is_cpu
-        kernel = (
-            _aten._scaled_dot_product_flash_attention_for_cpu if on_cpu else _aten._scaled_dot_product_flash_attention
-        )
-        return kernel(query, key, value, 0.0, self.causal, scale=self.scale)[:2]
-
-    def backward(
-        self,
-        gradient: torch.Tensor,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        output: torch.Tensor,
-        log_sum: torch.Tensor,
-    ) -> tuple[torch.Tensor, ...]:
-        tensors = (gradient, query, key, value, output, log_sum.contiguous())  # CUDA ignores that one's strides
-        if query.is_cpu:
-            return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *tensors, 0.0, self.causal, scale=self.scale
-            )
-        no_dropout = query.new_empty(2, dtype=torch.uint64)  # the generator's state, which is not read
-        return _aten._scaled_dot_product_flash_attention_backward(
-            *tensors,
-            None,
-            None,
-            query.shape[2],
-            key.shape[2],
-            0.0,
-            self.causal,
-            no_dropout,
-            no_dropout[0],
-            scale=self.scale,
-        )
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from megatrain_tiered.data.batches import MicroBatch
+from megatrain_tiered.model.fused_attention import cudnn_takes
 from megatrain_tiered.model.layer_shapes import AttentionShape
 from megatrain_tiered.model.slices import memo_tokens
 from megatrain_tiered.model.units import UnitPlan
 from megatrain_tiered.planning.choices import Shaping
+from megatrain_tiered.planning.gpus import FLASH_OVER_CUDNN
 from megatrain_tiered.planning.speeds import Speeds
+from megatrain_tiered.planning.target import Target
 from megatrain_tiered.planning.work import Work
 from megatrain_tiered.quantities import ceil_div
 
@@ -77,13 +80,12 @@ class Costs:
         architecture: Architecture,
         shaping: Shaping,
         micro_batches: Sequence[MicroBatch],
-        speeds: Speeds,
-        *,
-        on_gpu: bool,
+        target: Target,
     ) -> None:
-        if not on_gpu:
+        speeds = target.speeds
+        if not target.on_gpu:
             speeds = Speeds(**{name: _CPU_EFFICIENCY * rate for name, rate in vars(speeds).items()})
-        self._work, self._shaping, self._speeds, self._on_gpu = work, shaping, speeds, on_gpu
+        self._work, self._shaping, self._speeds, self._target = work, shaping, speeds, target
         self._compiled, self._item_bytes = work.options.torch_compile, work.scheduler.item_bytes
         self.update_seconds_per_element = _UPDATE_BYTES[self._compiled] / speeds.memory_bytes_per_second
         kinds: dict[tuple[_Products, AttentionShape | None, bool], list[Pass]] = {}
@@ -127,7 +129,7 @@ class Costs:
         attending = again = 0.0
         if shape:
             pairs = sum(map(shape.pairs, batch.documents)) if batch.documents else rows * shape.pairs(length)
-            attending = again = pairs * self._pair_seconds(shape, sinks, length, sliced=slices > 1)
+            attending = again = pairs * self._pair_seconds(shape, sinks, batch)
             if size and slices > 1:
                 again *= shape.pairs(length - memo_tokens(length, size, self._shaping.swap_from)) / shape.pairs(length)
         recompute = forward * (1 - products.needless / max(1.0, products.used))
@@ -137,11 +139,16 @@ class Costs:
             backward + 2 * between + _ATTENTION_BACKWARD * attending,
         )
 
-    def _pair_seconds(self, shape: AttentionShape, sinks: bool, length: int, *, sliced: bool) -> float:
+    def _pair_seconds(self, shape: AttentionShape, sinks: bool, batch: MicroBatch) -> float:
         """In forward, for one query and one key."""
-        windowed = (shape.window or length) < length and not (self._on_gpu and self._item_bytes == 2)
-        if shape.fusable and (sliced or not (sinks or windowed)):
-            return 3 / (1 + _ATTENTION_BACKWARD) * shape.pair_flops / self._speeds.attention_flops
+        length = batch.input_ids.shape[1]
+        block = min(length, self._shaping.layer_slice_tokens or length)
+        plain = block < length or not (sinks or (shape.window or length) < length)
+        flash, rate = self._target.on_gpu and shape.fused(on_gpu=True), self._speeds.attention_flops
+        if self._target.cudnn and not (flash and plain and not batch.documents and cudnn_takes(block, shape.key_width)):
+            rate *= FLASH_OVER_CUDNN
+        if flash or (shape.fusable and plain):
+            return 3 / (1 + _ATTENTION_BACKWARD) * shape.pair_flops / rate
         return shape.pair_flops / self._speeds.matrix_flops + self._moving(_SCORE_BYTES * shape.heads)
 
 

@@ -10,7 +10,8 @@ from megatrain_tiered.quantities import GIB
 # Measured on an H200: copies at 55 GB/s one way and 96 both ways, and fused AdamW at 3.44 TB/s.
 _COPY_SHARE, _DUPLEX_FACTOR, _MEMORY_SHARE = 55 / 64, 96 / 55, 3.44 / 4.8
 _MATRIX_SHARE = 0.68  # fitted to the times of whole layers on it
-_ATTENTION_SHARE, _LINK_SHARE = 0.27, 0.7  # assumed
+_CUDNN_SHARE, FLASH_OVER_CUDNN = 0.46, 0.6  # measured on it, for attention over 16,384 tokens
+_LINK_SHARE = 0.7  # assumed
 _CONTEXT_BYTES = 3 * GIB // 4
 
 
@@ -22,6 +23,7 @@ class GpuModel(NamedTuple):
     memory_gb_per_second: float
     host_gb_per_second: float  # one way
     peer_gb_per_second: float  # one way, to the other GPUs of the machine
+    cudnn: bool = False  # whether cuDNN's attention runs on it
 
     @property
     def usable_bytes(self) -> int:
@@ -40,14 +42,14 @@ class GpuModel(NamedTuple):
             duplex_bytes_per_second=_DUPLEX_FACTOR * copies,
             memory_bytes_per_second=_MEMORY_SHARE * self.memory_gb_per_second * 1e9,
             matrix_flops=_MATRIX_SHARE * peak,
-            attention_flops=_ATTENTION_SHARE * peak,
+            attention_flops=_CUDNN_SHARE * (1 if self.cudnn else FLASH_OVER_CUDNN) * peak,
         )
 
 
 GPU_MODELS = (
-    GpuModel("B200", 179, 2250, 75, 7700, 64, 900),
-    GpuModel("H200", 139.8, 989, 67, 4800, 64, 450),
-    GpuModel("H100", 79.2, 989, 67, 3350, 64, 450),
+    GpuModel("B200", 179, 2250, 75, 7700, 64, 900, cudnn=True),
+    GpuModel("H200", 139.8, 989, 67, 4800, 64, 450, cudnn=True),
+    GpuModel("H100", 79.2, 989, 67, 3350, 64, 450, cudnn=True),
     GpuModel("A100", 79.2, 312, 19.5, 2039, 32, 300),
     GpuModel("L40S", 44.4, 362, 91.6, 864, 32, 32),
     GpuModel("RTX4090", 23.6, 165, 82.6, 1008, 32, 16),

@@ -100,8 +100,7 @@ class Prediction:
         return hidden[0] if len(hidden) else math.inf
 
     def costs(self, micro_batches: list[MicroBatch], fitting: Fitting) -> Costs:
-        speeds, on_gpu = self.target.speeds, self.target.on_gpu
-        return Costs(self.work, self.architecture, fitting.shaping, micro_batches, speeds, on_gpu=on_gpu)
+        return Costs(self.work, self.architecture, fitting.shaping, micro_batches, self.target)
 
     def _fitting_for(self, rows: int) -> Fitting:
         if self.step.weight >= _DEEP:

@@ -9,6 +9,7 @@ import torch
 
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.errors import OptionError, StoreError
+from megatrain_tiered.model.fused_attention import has_cudnn
 from megatrain_tiered.model.skeleton import DTYPES
 from megatrain_tiered.planning import hardware, measure
 from megatrain_tiered.planning.disk import nearest_folder
@@ -56,6 +57,7 @@ class Description:
 class Target:
     name: str  # of the device
     on_gpu: bool
+    cudnn: bool  # whether the speed of attention is cuDNN's
     gpu_bytes: int  # that torch may reserve on each
     usable_host_bytes: int
     runtime_bytes: int  # of each rank
@@ -79,6 +81,7 @@ class Target:
         return cls(
             name=name,
             on_gpu=on_gpu,
+            cudnn=gpu.cudnn if gpu else has_cudnn(device),
             gpu_bytes=min(gpu_bytes, options.gpu_memory or gpu_bytes),
             usable_host_bytes=usable_bytes,
             runtime_bytes=runtime_bytes + _COMPILER_BYTES * options.torch_compile,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import ceilings
@@ -11,7 +12,7 @@ from benchmarks.speed.workloads import WORKLOADS
 @pytest.fixture(autouse=True)
 def counting(monkeypatch, device):
     def products(work, device, seconds):
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # it cannot count grouped heads
             work()
         counts = counter.get_flop_counts()["Global"]
         return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import megatrain_tiered as mt
 from megatrain_tiered.model.block_attention import BlockAttention
+from megatrain_tiered.model.layer_shapes import AttentionShape
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.quantities import MIB
 from megatrain_tiered.trainer.loop import Loop
@@ -80,6 +81,8 @@ def test_long_rows_in_slices_give_the_gradients_of_whole_ones(tmp_path, monkeypa
     expected_loss, expected = first_gradients(store, rows, device=device, output_dir=tmp_path / "whole", **options)
     with_slices(monkeypatch, 24)
     with_speeds(monkeypatch, attention_flops=1.0)
+    # In fp32 a GPU has no fused kernel for slices, and would take them only if it were short of memory.
+    monkeypatch.setattr(AttentionShape, "fused", lambda self, on_gpu: True)
     with caplog.at_level(logging.INFO):
         loss, gradients = first_gradients(store, rows, device=device, cache_size="128KiB", **options)
     assert "run in slices of 24 tokens, and their attention is not recomputed from token 0 on" in caplog.text

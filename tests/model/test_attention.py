@@ -1,27 +1,31 @@
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
+from megatrain_tiered.compiling import compiled
 from megatrain_tiered.model import attention
 from megatrain_tiered.model.attention import Documents, attend
+from megatrain_tiered.model.fused_attention import causal_attention, has_cudnn
 from tests.support import relative_error
 
 CASES = {
     "causal": {},
     "window": {"sliding_window": 21},
     "softcap": {"softcap": 1.5},
+    "sinks": {"sinks": True},
     "sinks and window": {"sinks": True, "sliding_window": 21},
 }
 
 
-def inputs(length, device, dtype, sinks):
+def inputs(length, device, dtype, sinks, width=32):
     torch.manual_seed(0)
-    shapes = [(1, 4, length, 32), (1, 2, length, 32), (1, 2, length, 32), *[(4,)] * sinks]
+    shapes = [(1, 4, length, width), (1, 2, length, width), (1, 2, length, width), *[(4,)] * sinks]
     return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
 
 
 def dense(query, key, value, sinks=None, *, lengths, sliding_window=10**9, softcap=None):
     query, key, value = (each.double().repeat_interleave(4 // each.shape[1], dim=1) for each in (query, key, value))
-    scores = query @ key.mT / 32**0.5
+    scores = query @ key.mT / query.shape[-1] ** 0.5
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     place, document = torch.arange(sum(lengths)), torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     distance = place[:, None] - place
@@ -30,6 +34,13 @@ def dense(query, key, value, sinks=None, *, lengths, sliding_window=10**9, softc
     )
     total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
     return (weights / total @ value).transpose(1, 2)
+
+
+def assert_matches(found, expected, tensors, tolerance):
+    direction = torch.randn_like(found)
+    gradients = (torch.autograd.grad((each * direction).sum(), tensors) for each in (found, expected))
+    for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
+        assert relative_error(ours, theirs) < tolerance
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -43,12 +54,7 @@ def test_output_and_gradients_match_a_full_score_matrix(monkeypatch, device, cas
 
     sinks = tensors[3] if tensors[3:] else None
     found, _ = attend(torch.nn.Module(), *tensors[:3], None, s_aux=sinks, documents=documents, **options)
-    expected = dense(*tensors, lengths=lengths, **options)
-
-    direction = torch.randn_like(found)
-    gradients = (torch.autograd.grad((each * direction).sum(), tensors) for each in (found, expected))
-    for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
-        assert relative_error(ours, theirs) < tolerance
+    assert_matches(found, dense(*tensors, lengths=lengths, **options), tensors, tolerance)
 
 
 @pytest.mark.gpu
@@ -68,5 +74,18 @@ def test_no_full_score_matrix_exists_on_the_gpu(case, packed):
         output.sum().backward()
 
     assert torch.cuda.max_memory_allocated() - before < 4 * length * length * 2 / 4  # a quarter of the bf16 scores
-    varlen = case == "window" or (case == "causal" and packed)
-    assert any("varlen_attn" in event.name for event in profile.events()) == varlen
+    assert any("flash_attention" in event.name for event in profile.events()) == (case != "softcap")
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+def test_the_fused_kernels_match_a_full_score_matrix_at_every_length_with_one_graph(device, compiles):
+    torch.compiler.reset()
+    counters.clear()
+    run = compiled(causal_attention) if compiles else causal_attention
+    for length in (1024, 1000, 40) if device == "cuda" else (70, 40):
+        tensors = inputs(length, device, torch.bfloat16, sinks=False, width=128)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert_matches(run(*tensors, 128**-0.5), dense(*tensors, lengths=[length]), tensors, 1e-2)
+        on_cudnn = any("cudnn_attention_backward" in event.name for event in profile.events())
+        assert on_cudnn == (length == 1024 and has_cudnn(torch.device(device)))
+    assert counters["stats"]["unique_graphs"] == compiles

@@ -1,0 +1,107 @@
+"""The kernels behind `scaled_dot_product_attention`, called directly: it keeps the log-sum-exp back, and a compiled
+layer would fix its choice of kernel for all lengths.
+
+On an H200, cuDNN's is 1.6 to 1.7 times as fast as the flash kernel. But each new shape costs it up to seconds, and host
+memory that it keeps. So it gets only the lengths that are powers of two: full rows, and whole slices.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+@cache
+def has_cudnn(device: torch.device) -> bool:
+    """Hopper and the data-centre Blackwell, where PyTorch prefers it too."""
+    on_gpu = device.type == "cuda" and torch.backends.cudnn.is_available()
+    return on_gpu and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def cudnn_takes(length: int, width: int) -> bool:
+    return length >= 1024 and length.bit_count() == 1 and width in (64, 128)
+
+
+def _on_cudnn(query: Tensor, key: Tensor) -> bool:
+    fits = query.shape[2] == key.shape[2] and cudnn_takes(*query.shape[2:]) and has_cudnn(query.device)
+    return fits and torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    """On (batch, heads, tokens, width). Forward returns the output and each query's log-sum-exp."""
+
+    scale: float
+    causal: bool
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        inputs, scale = (query, key, value), self.scale
+        if query.is_cpu:
+            return _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, self.causal, scale=scale)
+        if not _on_cudnn(query, key):
+            return _aten._scaled_dot_product_flash_attention(*inputs, 0.0, self.causal, scale=scale)[:2]
+        results = _aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, self.causal, scale=scale)
+        return results[0], results[1].view(query.shape[:3])
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum: Tensor
+    ) -> tuple[Tensor, ...]:
+        tensors, log_sum = (gradient, query, key, value, output), log_sum.contiguous()  # CUDA ignores its strides
+        settings, scale = (query.shape[2], key.shape[2], 0.0, self.causal), self.scale
+        if query.is_cpu:
+            kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+            return kernel(*tensors, log_sum, 0.0, self.causal, scale=scale)
+        if _on_cudnn(query, key):
+            no_dropout = query.new_empty(2, dtype=torch.int64)  # the generator's state, which is not read
+            kernel = _aten._scaled_dot_product_cudnn_attention_backward
+            return kernel(*tensors, log_sum[..., None], *no_dropout, None, None, None, *settings, scale=scale)
+        no_dropout, kernel = query.new_empty(2, dtype=torch.uint64), _aten._scaled_dot_product_flash_attention_backward
+        return kernel(*tensors, log_sum, None, None, *settings, no_dropout, no_dropout[0], scale=scale)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Takes (batch, heads, tokens, width), and returns (batch, tokens, heads, width)."""
+    return _Causal.apply(*(each.transpose(1, 2).contiguous() for each in (query, key, value)), scale)
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    output, log_sum = FusedKernel(scale, True).forward(*(each.transpose(1, 2) for each in (query, key, value)))
+    return output.transpose(1, 2).contiguous(), log_sum.contiguous()
+
+
+def _backward(tensors: list[Tensor], log_sum: Tensor, scale: float) -> list[Tensor]:
+    """`tensors` are the gradient, the query, key and value, and the output."""
+    gradient, query, key, value, output = (each.transpose(1, 2) for each in tensors)
+    gradients = FusedKernel(scale, True).backward(gradient, query, key, value, output, log_sum)
+    return [each.transpose(1, 2).contiguous() for each in gradients]
+
+
+def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _ = query.shape
+    return query.new_empty(query.shape), query.new_empty(batch, heads, length, dtype=torch.float32)
+
+
+# As operators, the two are opaque to the compiler. Eager code calls them directly, which is quicker.
+_forward_operator = torch.library.custom_op("megatrain_tiered::attention", _forward, mutates_args=())
+_backward_operator = torch.library.custom_op("megatrain_tiered::attention_backward", _backward, mutates_args=())
+_forward_operator.register_fake(_forward_shapes)
+_backward_operator.register_fake(lambda tensors, log_sum, scale: [each.new_empty(each.shape) for each in tensors[1:4]])
+
+
+class _Causal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        output, log_sum = (_forward_operator if torch.compiler.is_compiling() else _forward)(query, key, value, scale)
+        ctx.save_for_backward(query, key, value, output, log_sum)
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, log_sum = ctx.saved_tensors
+        propagate = _backward_operator if torch.compiler.is_compiling() else _backward
+        return *propagate([gradient.contiguous(), *tensors], log_sum, ctx.scale), None

@@ -1,0 +1,43 @@
+"""Attention sinks on the GPU's flash kernel.
+
+A sink is one more score for each head, with no value behind it, so it only scales the output down. The kernel's
+backward needs no change: it takes the output and the log-sum-exp as they are with the sink.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+def attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, offsets: Tensor, longest: int, scale: float, reach: int
+) -> Tensor:
+    """On (tokens, heads, width), cut at `offsets`. A query sees `reach` keys before its own, or all if that is -1."""
+    settings = {"scale": scale, "window_size_left": reach, "window_size_right": 0}
+    return _WithSinks.apply(query, key, value, sinks, (offsets, offsets, longest, longest, 0.0, reach < 0), settings)
+
+
+class _WithSinks(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, cuts: tuple[Any, ...], settings: Any
+    ) -> Tensor:
+        output, without, *no_dropout, _ = _aten._flash_attention_forward(query, key, value, *cuts, False, **settings)
+        log_sum = torch.logaddexp(without, sinks.float()[:, None])  # (heads, tokens)
+        output.mul_((without - log_sum).exp_().T[..., None])
+        ctx.arguments, ctx.settings = (*cuts, *no_dropout), settings
+        ctx.save_for_backward(query, key, value, output, log_sum, sinks)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_sum, sinks = ctx.saved_tensors
+        tensors = gradient.contiguous(), query, key, value, output, log_sum
+        to_inputs, to_sinks = _aten._flash_attention_backward(*tensors, *ctx.arguments, **ctx.settings), None
+        if ctx.needs_input_grad[3]:
+            shares = (sinks.float()[:, None] - log_sum).exp_()
+            to_sinks = -(shares * (gradient.float() * output).sum(dim=-1).T).sum(dim=1).to(sinks.dtype)
+        return *to_inputs, to_sinks, None, None
