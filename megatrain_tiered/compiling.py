@@ -1,8 +1,7 @@
 """torch.compile as a run needs it: the same kernels for every length and at every start, and no pool of processes."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -20,11 +19,6 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     inductor.compile_threads = 1  # each worker would take hundreds of MiB from --host-memory
     # Choosing among reductions by their timing would make the rounding differ from one start to the next.
     inner = torch.compile(function, dynamic=True, options={"deterministic": True})
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Result:
-        # Sizes that happen to be equal at first must not be taken for the same size.
-        with dynamo.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return inner(*args, **kwargs)
-
-    return call
+    # Sizes that happen to be equal at first must not be taken for the same size.
+    settings = dynamo.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    return settings[0](settings[1](inner))

@@ -91,11 +91,23 @@ class FlatBuffer(Guarded):
 
 
 class StagingBuffer(Guarded):
-    """One range of a unit on its way through the update."""
+    """One range of a unit on its way through the update. It keeps its views, since torch is slow to make them."""
 
     def __init__(self, planes: dict[str, torch.Tensor]) -> None:
         super().__init__()
         self.planes = planes
+        self._bytes: dict[tuple[str, int, int], torch.Tensor] = {}
+        self._firsts: dict[int, dict[str, torch.Tensor]] = {}
+
+    def bytes_at(self, plane: str, offset: int, nbytes: int) -> torch.Tensor:
+        if (key := (plane, offset, nbytes)) not in self._bytes:
+            self._bytes[key] = self.planes[plane].view(torch.uint8)[offset : offset + nbytes]
+        return self._bytes[key]
+
+    def first(self, elements: int) -> dict[str, torch.Tensor]:
+        if elements not in self._firsts:
+            self._firsts[elements] = {plane: values[:elements] for plane, values in self.planes.items()}
+        return self._firsts[elements]
 
 
 class Buffers:

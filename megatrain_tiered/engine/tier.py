@@ -23,6 +23,7 @@ class Tier:
             chunk: (pool, offset) for pool, (_, offsets) in enumerate(pools) for chunk, offset in offsets.items()
         }
         self._fences: dict[tuple[int, int], Fence] = {}
+        self._views: dict[tuple[int, int], torch.Tensor] = {}  # torch is slow to make them
         self._absent = {chunk for chunk in self._places if chunk.plane not in SPILLS}
         self._fresh: set[Chunk] = set()  # filled, which the cache has counted, and not used since
         self._dirty: dict[Chunk, int] = {}  # with its bytes
@@ -45,7 +46,9 @@ class Tier:
         leases = []
         for access in operation.kept:
             pool, offset = place = self._places[access.chunk]
-            leases.append(Lease(access, self._pools[pool][offset : offset + access.nbytes], self._fences.get(place)))
+            if (data := self._views.get(place)) is None or data.numel() != access.nbytes:
+                data = self._views[place] = self._pools[pool][offset : offset + access.nbytes]
+            leases.append(Lease(access, data, self._fences.get(place)))
         return leases
 
     def release(self, operation: Operation, fence: Fence) -> None:

@@ -1,12 +1,12 @@
 """The operations that move data between the cache and the device's buffers, the optimizer's update among them."""
 
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, groupby, pairwise
 
 import torch
 
 from megatrain_tiered.cache.chunk_cache import Fence, Lease
-from megatrain_tiered.chunks import REMAINDER, WEIGHT, Mode
+from megatrain_tiered.chunks import REMAINDER, WEIGHT, Mode, Span
 from megatrain_tiered.engine.buffers import Buffers, StagingBuffer
 from megatrain_tiered.engine.lanes import Guarded, Lane, Lanes
 from megatrain_tiered.model.units import UnitPlan
@@ -31,16 +31,19 @@ class Transfers:
     ) -> None:
         self._lanes, self._buffers, self._plans, self._chunk_bytes = lanes, buffers, plans, chunk_bytes
         self._optimizer, self._stagings = optimizer, cycle(buffers.stagings)
+        self._in_tier: dict[tuple[int, Span], dict[str, torch.Tensor]] = {}
 
     def load(self, operation: Operation, leases: list[Lease]) -> Fence:
         assert operation.stage is not None
         buffer, label = self._buffers.weights[operation.stage], self._label(operation)
         if len(leases) == 1:  # bf16 weights are the `weight` plane as it is
-            target = self._buffers.placed[operation.stage][operation.unit].values[slice(*operation.span)]
+            target = (
+                self._buffers.placed[operation.stage][operation.unit].values[slice(*operation.span)].view(torch.uint8)
+            )
             return self._copy(self._lanes.upload, label, leases, lambda lease: target, buffer, to_device=True)
         staging, fence = self._stage(operation, leases)
         with self._lanes.update.run(label, reads=[staging], writes=[buffer]):
-            self._deliver(operation, staging)
+            self._deliver(operation, staging.planes)
         return fence
 
     def update(self, operation: Operation, leases: list[Lease], update: Update) -> Fence:
@@ -50,19 +53,25 @@ class Transfers:
             for low, high, decays in self._plans[operation.unit].segments
             if low < stop and high > start
         ]
-        staging, _ = self._stage(operation, leases)
-        planes = {plane: values[: stop - start] for plane, values in staging.planes.items()}
-        targets = [] if operation.stage is None else [self._buffers.weights[operation.stage]]
-        with self._lanes.update.run(label, writes=[staging, *targets]):
+        planes = self._planes_in_tier(operation, leases)
+        fences = [lease.fence for lease in leases if lease.access.chunk.plane in planes]
+        moved = [lease for lease in leases if lease.access.chunk.plane not in planes]
+        writes: list[Guarded] = [] if operation.stage is None else [self._buffers.weights[operation.stage]]
+        if moved:
+            staging, _ = self._stage(operation, moved)
+            planes = staging.first(stop - start) | planes
+            writes.append(staging)
+        with self._lanes.update.run(label, writes=writes, after=fences):
             self._optimizer.apply(update, segments, planes)
-            if targets:
-                self._deliver(operation, staging)
-        changed = [lease for lease in leases if lease.access.mode is Mode.UPDATE]
-        return self._copy(self._lanes.download, label, changed, self._in(staging, start), staging, to_device=False)
+            if operation.stage is not None:
+                self._deliver(operation, planes)
+        if changed := [lease for lease in moved if lease.access.mode is Mode.UPDATE]:
+            return self._copy(self._lanes.download, label, changed, self._in(staging, start), staging, to_device=False)
+        return self._lanes.update.last
 
     def offload(self, operation: Operation, leases: list[Lease]) -> Fence:
         buffer = self._buffers.weights[operation.unit]
-        source, label = buffer.values[slice(*operation.span)], f"{self._label(operation)} gradient"
+        source, label = buffer.values[slice(*operation.span)].view(torch.uint8), f"{self._label(operation)} gradient"
         return self._copy(self._lanes.download, label, leases, lambda lease: source, buffer, to_device=False)
 
     def spill(self, operation: Operation, leases: list[Lease]) -> Fence:
@@ -86,6 +95,21 @@ class Transfers:
             target.data.copy_(source.data, non_blocking=True)
         return lane.last
 
+    def _planes_in_tier(self, operation: Operation, leases: list[Lease]) -> dict[str, torch.Tensor]:
+        """Those of the tile that lie on the device in one piece, and so are updated where they are."""
+        if not operation.kept:
+            return {}
+        key, elements = (operation.unit, operation.span), operation.span[1] - operation.span[0]
+        if key not in self._in_tier:
+            planes = self._in_tier[key] = {}
+            for plane, group in groupby(leases[len(operation.accesses) :], key=lambda lease: lease.access.chunk.plane):
+                parts, like = [lease.data for lease in group], self._buffers.stagings[0].planes[plane]
+                nbytes = sum(map(len, parts))
+                joined = all(one.data_ptr() + len(one) == other.data_ptr() for one, other in pairwise(parts))
+                if joined and nbytes == elements * like.itemsize and all(each.device == like.device for each in parts):
+                    planes[plane] = parts[0].as_strided([nbytes], [1]).view(like.dtype)
+        return self._in_tier[key]
+
     def _stage(self, operation: Operation, leases: list[Lease]) -> tuple[StagingBuffer, Fence]:
         staging, label = next(self._stagings), self._label(operation)
         place = self._in(staging, operation.span[0])
@@ -96,17 +120,16 @@ class Transfers:
 
         def place(lease: Lease) -> torch.Tensor:
             chunk = lease.access.chunk
-            values = staging.planes[chunk.plane]
-            offset = chunk.number * self._chunk_bytes - start * values.itemsize
-            return values.view(torch.uint8)[offset : offset + lease.access.nbytes]
+            offset = chunk.number * self._chunk_bytes - start * staging.planes[chunk.plane].itemsize
+            return staging.bytes_at(chunk.plane, offset, lease.access.nbytes)
 
         return place
 
-    def _deliver(self, operation: Operation, staging: StagingBuffer) -> None:
+    def _deliver(self, operation: Operation, planes: Mapping[str, torch.Tensor]) -> None:
         """Hand the stage the tile's weights, in the dtypes that it computes with."""
         assert operation.stage is not None
         placed, (start, stop) = self._buffers.placed[operation.stage][operation.unit], operation.span
-        weight, remainder = staging.planes[WEIGHT], staging.planes[REMAINDER]
+        weight, remainder = planes[WEIGHT], planes[REMAINDER]
         in_fp32 = placed.exact_within(operation.span)
         if placed.values.dtype == torch.float32:
             in_fp32[start, stop] = placed.values[start:stop]
@@ -131,7 +154,7 @@ class Transfers:
         reads, writes = ([], [buffer]) if to_device else ([buffer], [])
         with lane.run(label, reads=reads, writes=writes, after=[lease.fence for lease in leases]):
             for lease in leases:
-                on_device = place(lease).view(torch.uint8)
+                on_device = place(lease)
                 target, source = (on_device, lease.data) if to_device else (lease.data, on_device)
                 target.copy_(source, non_blocking=True)
         return lane.last

@@ -55,13 +55,20 @@ def _fill(accesses: Iterable[Access], room_bytes: int, exposed: set[str]) -> Fil
         counts[place[:2]] = max(counts[place[:2]], place.number + 1)
 
     def order(place: Chunk) -> tuple[float, bool, bool, float]:
-        """Among equals, state first, since all its traffic falls in forward; then a like share of every layer."""
-        share = place.number / counts[place[:2]]
-        return -saved[place] / sizes[place], place in spills, place.unit not in exposed, share
+        """Among equals, state first, since all its traffic falls in forward; then a like share of every layer.
 
-    used, offsets = 0, dict[Chunk, int]()
+        That share is the layer's end. Its beginning then crosses PCIe while the layer before it computes.
+        """
+        share = place.number / counts[place[:2]]
+        return -saved[place] / sizes[place], place in spills, place.unit not in exposed, -share
+
+    chosen = []
     for place in sorted(sizes, key=order):
-        if used + sizes[place] <= room_bytes:
-            offsets |= dict.fromkeys(spills.get(place, [place]), used)
-            used += sizes[place]
+        if sizes[place] <= room_bytes:
+            chosen.append(place)
+            room_bytes -= sizes[place]
+    used, offsets = 0, dict[Chunk, int]()
+    for place in sorted(chosen):  # a plane's chunks lie end to end, so that a tile can be updated where it is
+        offsets |= dict.fromkeys(spills.get(place, [place]), used)
+        used += sizes[place]
     return Filled(used, offsets)
