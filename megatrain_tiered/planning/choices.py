@@ -6,7 +6,8 @@ that is left, which does not.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.cache.simulation import slots_to_hold
@@ -18,6 +19,7 @@ from megatrain_tiered.machine import uncollected
 from megatrain_tiered.model.layer_shapes import bytes_of
 from megatrain_tiered.model.slices import memo_bytes, workspace_bytes
 from megatrain_tiered.planning.budget import HostBudget
+from megatrain_tiered.planning.footprint import Needs
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.planning.tier import Filled, Pool, fill_pools
 from megatrain_tiered.planning.work import Work
@@ -32,7 +34,7 @@ _FEWEST_LOGITS = 1 << 24
 # What the process still grows by after it is measured: code paged in, kernels loaded, thread stacks, the heap's slack.
 _HEADROOM_BYTES = {"cpu": 96 * MIB, "cuda": 256 * MIB}
 _COMPILER_BYTES = 256 * MIB  # for a variant that is first needed once the cache is full
-_GPU_SHARE, _GPU_WORKSPACE_BYTES = 0.9, 128 * MIB  # the rest goes to the allocator's rounding, and to cuBLAS
+_GPU_SHARE, _GPU_WORKSPACE_BYTES = 0.95, 128 * MIB  # the rest goes to the allocator's rounding, and to cuBLAS
 _BYTES_PER_CHUNK = 2048  # its checksum, its manifest entry, its places in two schedules and in the timeline
 _BYTES_PER_SEQUENCE = 16
 _GDS_SLOTS = 40  # of the cache, when it lies on the GPU: enough to keep every disk thread busy
@@ -62,7 +64,12 @@ class Shaping:
     step_tokens: int  # the most, padding included
     scheduler: Scheduler
     sizes: BufferSizes
-    device_bytes: int  # the buffers, the largest operation, and a cache that lies there
+    needs: dict[bool, Needs]  # the buffers, the largest operation and a cache that lies there, eager and compiled
+
+    @property
+    def device_bytes(self) -> int:
+        """What must fit. Compiling may fail."""
+        return self.needs[False].recomputing
 
     @property
     def rounding(self) -> dict[str, Any]:
@@ -73,6 +80,14 @@ class Shaping:
             "loss_slice_tokens": self.loss_slice_tokens,
             "layer_slice_tokens": self.layer_slice_tokens,
         }
+
+
+class Tried(NamedTuple):
+    """What a trial of the largest micro-batch has shown. The estimates count where they are higher."""
+
+    compiled: bool
+    gpu_bytes: int = 0
+    held_bytes_per_token: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,16 +138,19 @@ def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
 
 
 @uncollected()
-def place(work: Work, room: Room, shaping: Shaping, *, measured_gpu_bytes: int = 0) -> Placement:
+def place(work: Work, room: Room, shaping: Shaping, tried: Tried | None = None) -> Placement:
     """Raises BudgetError if the host has no room for the smallest cache."""
     scheduler, chunk_bytes, planes = shaping.scheduler, work.scheduler.chunk_bytes, _TIER_PLANES[work.options.gpu_tier]
-    device_bytes, shape = max(shaping.device_bytes, measured_gpu_bytes), [shaping.sizes.hidden_bytes]
+    compiled, tried_bytes, token_bytes = tried or Tried(work.options.torch_compile)
+    needs, shape = shaping.needs[compiled := compiled and room.on_gpu], [shaping.sizes.hidden_bytes]
+    device_bytes, beside_bytes = needs.plus(max(0, tried_bytes - needs.recomputing))
     spare = spare_gpu_bytes(room, device_bytes) if planes else 0
     pools = [Pool(spare, planes)]
     (gpu_tier,) = fill_pools(scheduler.step(shape, update=True), pools)
     # A byte in the tier saves more time than one that spares a recompute, so that comes second.
-    layer_bytes = work.footprint.held_bytes(shaping.step_tokens, work.filled_rows, work.longest)
-    if not shaping.layer_slice_tokens and (held := (spare - gpu_tier.nbytes) // layer_bytes):
+    layer_bytes = work.footprint.held_bytes(compiled, shaping.step_tokens, work.filled_rows, work.longest, token_bytes)
+    held = (spare - gpu_tier.nbytes + device_bytes - beside_bytes) // layer_bytes
+    if spare and held and not shaping.layer_slice_tokens:
         scheduler = replace(scheduler, held=min(held, len(scheduler.backward_layers)))
         (gpu_tier,) = fill_pools(scheduler.step(shape, update=True), pools)
     placed = replace(scheduler, kept=frozenset(gpu_tier.offsets)) if gpu_tier.offsets else scheduler
@@ -148,7 +166,7 @@ def place(work: Work, room: Room, shaping: Shaping, *, measured_gpu_bytes: int =
         placed = replace(scheduler, kept=frozenset(gpu_tier.offsets | host_tier.offsets))
         useful_slots = _useful_slots(placed, shape)
         slots = min(_GDS_SLOTS, useful_slots)
-    gpu_bytes = device_bytes + gpu_tier.nbytes + scheduler.held * layer_bytes + _GPU_WORKSPACE_BYTES
+    gpu_bytes = max(device_bytes, beside_bytes + scheduler.held * layer_bytes) + gpu_tier.nbytes + _GPU_WORKSPACE_BYTES
     return Placement(
         scheduler=placed,
         slots=slots,
@@ -188,7 +206,8 @@ def _shaping(
         workspace_bytes=keys_bytes,
         overlapped=room.on_gpu,
     )
-    working_bytes = work.footprint.working_bytes(
+    working = partial(
+        work.footprint.working,
         micro_tokens=micro_tokens,
         layer_tokens=layer_tokens,
         step_tokens=step_tokens,
@@ -204,7 +223,7 @@ def _shaping(
         step_tokens=step_tokens,
         scheduler=scheduler,
         sizes=sizes,
-        device_bytes=sizes.nbytes + working_bytes + block_bytes + cache_bytes,
+        needs={each: working(each).plus(sizes.nbytes + block_bytes + cache_bytes) for each in (False, True)},
     )
 
 

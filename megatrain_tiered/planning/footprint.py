@@ -18,12 +18,13 @@ from megatrain_tiered.quantities import round_up
 from megatrain_tiered.store.backends import aligned_buffer
 
 _TRIAL_TOKENS = 32
-_BACKWARD_FACTOR = 1.5  # backward's temporaries, on top of what the recompute saved for it
-_LOGIT_COPIES = 5  # in fp32: logits, their softcap, log-probabilities, and two gradients
+# By whether the kernels are compiled:
+_BACKWARD_SHARE = {False: 0.5, True: 0.25}  # backward's temporaries, against what forward saved for it
+_LOGIT_BYTES = {False: 20, True: 6}  # eager, in fp32: logits, their softcap, log-probabilities, and two gradients
 _SCORE_COPIES = 6
 _MERGE_COPIES = 4  # in fp32: of a slice's queries or outputs, while its blocks are added up
 _PADDING_TOKENS = 64  # linear attention pads each row to a multiple of this
-_HELD_FACTOR = 1.1  # tensors that last leave gaps between those that do not
+_HELD_FACTOR = 1.04  # tensors that last leave gaps between those that do not
 _INDEX_BYTES = 64  # for each token: ids, labels, targets and masks, on the host and on the device
 
 
@@ -40,9 +41,19 @@ class _Growth(NamedTuple):
         return tokens * (self.per_token + self.per_pair * length)
 
 
+class Needs(NamedTuple):
+    """The most bytes in use at once."""
+
+    recomputing: int  # if no layer is held
+    beside_held: int  # apart from the held layers
+
+    def plus(self, nbytes: int) -> "Needs":
+        return Needs(self.recomputing + nbytes, self.beside_held + nbytes)
+
+
 @dataclass(frozen=True)
 class Footprint:
-    saved: tuple[_Growth, ...]  # what each kind of layer keeps for backward
+    saved: dict[bool, list[_Growth]]  # what each kind of layer keeps for backward, by whether it is compiled
     arguments: _Growth  # masks and position embeddings, which last for the step
     layer_tensor_bytes: int
     outer_tensor_bytes: int
@@ -52,29 +63,32 @@ class Footprint:
     block_scores: int
     needless: frozenset[str]  # the weights whose product backward does not need
 
-    def working_bytes(
-        self, *, micro_tokens: int, layer_tokens: int, step_tokens: int, length: int, loss_tokens: int
-    ) -> int:
+    def working(
+        self, compiled: bool, *, micro_tokens: int, layer_tokens: int, step_tokens: int, length: int, loss_tokens: int
+    ) -> Needs:
         """A layer sees `layer_tokens` of a micro-batch at once, and the head `loss_tokens`."""
         scores = min(self.block_scores, self.heads_in_blocks * layer_tokens * length)
-        saved = self._saved_bytes(layer_tokens, min(length, layer_tokens))
-        layer = _BACKWARD_FACTOR * saved + 2 * self.layer_tensor_bytes + _SCORE_COPIES * 4 * scores
-        head = _LOGIT_COPIES * 4 * min(loss_tokens, micro_tokens) * self.vocabulary + 2 * self.outer_tensor_bytes
+        whole = compiled and layer_tokens >= micro_tokens  # slices are not compiled
+        saved = self._saved_bytes(whole, layer_tokens, min(length, layer_tokens))
+        backward = _BACKWARD_SHARE[whole] * saved + 2 * self.layer_tensor_bytes + _SCORE_COPIES * 4 * scores
+        head = _LOGIT_BYTES[compiled] * min(loss_tokens, micro_tokens) * self.vocabulary + 2 * self.outer_tensor_bytes
         lasting = self.arguments.at(step_tokens, length) + _INDEX_BYTES * step_tokens
-        return math.ceil(max(layer, head) + 3 * micro_tokens * self.hidden_bytes + lasting)
+        needs = Needs(math.ceil(max(saved + backward, head)), math.ceil(max(backward, head)))
+        return needs.plus(math.ceil(3 * micro_tokens * self.hidden_bytes + lasting))
 
     def block_bytes(self, shapes: Sequence[AttentionShape], tokens: int) -> int:
         """What attention needs besides, for a slice of `tokens`."""
         merging = max(_MERGE_COPIES * 4 * tokens * each.heads * each.key_width for each in shapes)
         return merging + _SCORE_COPIES * 4 * min(self.block_scores, max(each.heads for each in shapes) * tokens**2)
 
-    def held_bytes(self, step_tokens: int, rows: int, length: int) -> int:
+    def held_bytes(self, compiled: bool, step_tokens: int, rows: int, length: int, measured_per_token: float) -> int:
         """What a layer holds on to if it is not to be recomputed."""
         padded = min(step_tokens + rows * _PADDING_TOKENS, rows * round_up(length, _PADDING_TOKENS))
-        return math.ceil(_HELD_FACTOR * self._saved_bytes(padded, length)) + 2 * step_tokens * self.hidden_bytes
+        estimate = self._saved_bytes(compiled, padded, length) + 2 * step_tokens * self.hidden_bytes
+        return math.ceil(_HELD_FACTOR * max(estimate, measured_per_token * step_tokens))
 
-    def _saved_bytes(self, tokens: int, length: int) -> float:
-        return max(growth.at(tokens, length) for growth in self.saved)
+    def _saved_bytes(self, compiled: bool, tokens: int, length: int) -> float:
+        return max(growth.at(tokens, length) for growth in self.saved[compiled])
 
 
 def measure_footprint(
@@ -126,6 +140,20 @@ def measure_footprint(
             reached = any(each.isnan().any() for each in saved_by(index, hidden, call) if distinct_bytes([each]))
         return [] if reached else [modules[called[-1]]]
 
+    def around_products(index: int, hidden: torch.Tensor, call: LayerCall) -> _Growth:
+        """A compiled layer keeps the inputs and results of its products, and recomputes what lies between them."""
+        seen: list[torch.Tensor] = []
+        with ExitStack() as hooks:
+            for module in staged.layers[index].modules():
+                if isinstance(module, Linear):
+                    hooks.enter_context(module.register_forward_hook(lambda _, args, out: seen.extend([args[0], out])))
+            saved_by(index, hidden, call)
+        return _Growth(distinct_bytes(seen[:-1]) / hidden.shape[1], 0)
+
+    def is_dense(plan: UnitPlan) -> bool:
+        matrices = [tensor.name for tensor in plan.unit.tensors if len(tensor.shape) > 1]
+        return all(isinstance(staged.module_of(name), Linear) for name in matrices)
+
     layers = plans[1:-1]
     kinds = {plan.kind: index for index, plan in enumerate(layers)}
     saved: dict[int, list[int]] = {index: [] for index in kinds.values()}
@@ -141,6 +169,8 @@ def measure_footprint(
             for index, sizes in saved.items():
                 sizes.insert(0, distinct_bytes(saved_by(index, hidden, calls[index])))
         needless = {kind: needless_product(index, hidden, calls[index]) for kind, index in kinds.items()}
+        around = {index: around_products(index, hidden, calls[index]) for index in saved if is_dense(layers[index])}
+    growths = {index: _Growth.fit(tokens, *sizes) for index, sizes in saved.items()}
 
     def largest(group: Sequence[UnitPlan]) -> int:
         """Of the gradients that exist on their own. Those of products do only in bf16 on the CPU."""
@@ -155,9 +185,11 @@ def measure_footprint(
 
     config = staged.model.config.get_text_config()
     special = (getattr(config, "sliding_window", None) or length) < length
-    special |= bool(getattr(config, "attn_logit_softcapping", None)) or any("sink" in n for n in staged.layer_names(0))
+    special |= any("sink" in name for name in staged.layer_names(0))
+    special &= device == "cpu" or dtype != torch.bfloat16  # the flash kernel takes both
+    special |= bool(getattr(config, "attn_logit_softcapping", None))
     return Footprint(
-        saved=tuple(_Growth.fit(tokens, *sizes) for sizes in saved.values()),
+        saved={False: list(growths.values()), True: [around.get(index, each) for index, each in growths.items()]},
         arguments=_Growth.fit(tokens, *arguments),
         layer_tensor_bytes=largest(layers),
         outer_tensor_bytes=largest([plans[0], plans[-1]]),

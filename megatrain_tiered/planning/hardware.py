@@ -1,5 +1,6 @@
 """What this machine has: its device and its memory."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,6 +88,23 @@ def release_cached(device: torch.device) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     return peak_bytes
+
+
+@contextmanager
+def growing_segments(device: torch.device) -> Iterator[None]:
+    """Have torch serve temporaries from one range that grows, so that it reserves little more than they use.
+
+    What lasts is allocated outside this, as plain memory, which GPUDirect and NCCL are sure to take. A user who has
+    configured the allocator keeps those settings.
+    """
+    if device.type != "cuda" or any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 @contextmanager

@@ -117,12 +117,14 @@ def assemble(
     compute = _compute(staged, config, work, shaping, dtype, ranks=ranks)
     stack.callback(compute.release)
     if on_gpu or options.torch_compile:
-        compute.kernels = warm_up(compute, work, shaping, datasets[0])
+        with hardware.growing_segments(device):
+            compute.kernels, tried = warm_up(compute, work, shaping, datasets[0])
         keep_heap_small()
         # On the CPU the buffers are resident by now, and `place` counts them itself.
         last_room = replace(now := room(), held_bytes=now.held_bytes - (0 if on_gpu else shaping.sizes.nbytes))
-        placement = place(work, last_room, shaping, measured_gpu_bytes=hardware.release_cached(device))
+        placement = place(work, last_room, shaping, tried)
     engine, cache_bytes, pinned = _engine(stack, writer, options, work.plans, placement, compute)
+    stack.enter_context(hardware.growing_segments(device))
     rounding = {
         "compute_dtype": dtype_name,
         **shaping.rounding,

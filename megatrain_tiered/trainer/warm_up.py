@@ -17,7 +17,8 @@ from megatrain_tiered.engine.compute import Compute
 from megatrain_tiered.engine.kernels import Kernels, compiled_kernels
 from megatrain_tiered.model.skeleton import first_line
 from megatrain_tiered.optim.adamw import Segment, Update
-from megatrain_tiered.planning.choices import Shaping
+from megatrain_tiered.planning.choices import Shaping, Tried
+from megatrain_tiered.planning.hardware import release_cached
 from megatrain_tiered.planning.work import Work
 from megatrain_tiered.ranks import ALONE
 
@@ -26,8 +27,8 @@ logger = logging.getLogger(__name__)
 _UPDATE = Update(count=1, learning_rate=0.0, beta1=0.0, beta2=0.0, epsilon=1.0, weight_decay=0.0, clip_factor=0.5)
 
 
-def warm_up(compute: Compute, work: Work, shaping: Shaping, dataset: Dataset) -> Kernels:
-    """Returns the kernels to train with."""
+def warm_up(compute: Compute, work: Work, shaping: Shaping, dataset: Dataset) -> tuple[Kernels, Tried]:
+    """Returns the kernels to train with, and what they took."""
     from torch._dynamo.exc import TorchDynamoException
 
     rows = [dataset[int(index)] for index in np.argsort(dataset.lengths)[-work.rows :]]
@@ -39,14 +40,13 @@ def warm_up(compute: Compute, work: Work, shaping: Shaping, dataset: Dataset) ->
         logger.info("Compiling, which can take minutes the first time.")
         start, kernels = time.perf_counter(), compiled_kernels()
         try:
-            _try_out(replace(compute, kernels=kernels, ranks=ALONE), work, batches)
+            tried = _try_out(replace(compute, kernels=kernels, ranks=ALONE), work, batches)
         except TorchDynamoException as error:
             logger.warning("--torch-compile failed, so this run is not compiled and is slower: %s.", first_line(error))
         else:
             logger.info("Compiled in %.0f s.", time.perf_counter() - start)
-            return kernels
-    _try_out(replace(compute, ranks=ALONE), work, batches)
-    return compute.kernels
+            return kernels, tried
+    return compute.kernels, _try_out(replace(compute, ranks=ALONE), work, batches)
 
 
 def _beginning(row: Row, tokens: int) -> Row:
@@ -55,7 +55,7 @@ def _beginning(row: Row, tokens: int) -> Row:
     return Row(row.input_ids[:tokens], row.input_ids[:tokens], tuple(np.diff(ends, prepend=0).tolist()))
 
 
-def _try_out(compute: Compute, work: Work, batches: list[MicroBatch]) -> None:
+def _try_out(compute: Compute, work: Work, batches: list[MicroBatch]) -> Tried:
     lanes, head, planes = compute.lanes, len(work.plans) - 1, compute.buffers.stagings[0].planes
     stages = [0, *{(plan.kind, len(plan.frozen)): stage for stage, plan in enumerate(work.plans[1:-1], 1)}.values()]
     lanes.synchronize()  # the buffers were filled on the default stream
@@ -70,4 +70,17 @@ def _try_out(compute: Compute, work: Work, batches: list[MicroBatch]) -> None:
             for stage in reversed(stages):
                 compute.backward(stage, 0)
             compute.end()
+        held = [_held_bytes(compute, stage, batches[0]) for stage in stages[1:] if lanes.overlapped and not batches[1:]]
     lanes.take_intervals()
+    return Tried(compute.kernels.compiled, release_cached(lanes.device), max(held, default=0.0))
+
+
+def _held_bytes(compute: Compute, stage: int, batch: MicroBatch) -> float:
+    """On the GPU, for each token of a layer that is not to be recomputed."""
+    compute.begin([batch], seed=(0, 0))
+    compute.forward(0, 0)
+    before = torch.cuda.memory_allocated(compute.lanes.device)
+    compute.forward(stage, 0, hold=True)
+    held = torch.cuda.memory_allocated(compute.lanes.device) - before
+    compute.end()
+    return held / batch.input_ids.size

@@ -59,4 +59,4 @@ def test_the_14b_width_with_its_vocabulary_is_placed_within_the_cap(gpu_bytes):
     work, room = work_of(2048, vocabulary=152064, batch_size=32), room_of(gpu_bytes)
     shaping = shape_work(work, room, {})
     assert shaping.layer_slice_tokens is None
-    assert place(work, room, shaping).gpu_bytes <= 0.9 * gpu_bytes
+    assert place(work, room, shaping).gpu_bytes <= 0.95 * gpu_bytes
