@@ -10,7 +10,7 @@ from megatrain_tiered.quantities import GIB
 OURS = "megatrain-tiered"
 INFINITY, ZERO3, REFLOW, FSDP2, PLAIN = "ZeRO-Infinity", "ZeRO-3 CPU", "ReFlow", "FSDP2", "plain PyTorch"
 
-_DEEPSPEED = {"micro_batch_size": 64, "warm_steps": 2, "sub_group_size": 10**8, "pin": "torch"}
+_DEEPSPEED = {"micro_batch_size": 64, "warm_steps": 2, "sub_group_size": 10**8, "pin": "torch", "recompute": True}
 _AIO = {"aio_threads": 8, "aio_depth": 32, "aio_block_bytes": 1 << 20, "parameter_buffers": 16}
 _PYTORCH = {"micro_batch_size": 64, "warm_steps": 2, "torch_compile": True, "recompute": True}
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -34,6 +34,12 @@ class Case:
     def tuned(self, changes: Mapping[str, Any]) -> "Case":
         tuning = " ".join(f"{key}={value}" for key, value in changes.items())
         return replace(self, settings={**self.settings, **changes}, tuning=tuning)
+
+    @property
+    def needs_disk(self) -> bool:
+        """Whether this is one of ours whose host memory is too small for the state and the gradients."""
+        room_bytes = self.settings.get("host_memory") or self.settings.get("cache_size")
+        return room_bytes is not None and room_bytes < 14 * self.workload.model.parameters
 
     def eager(self) -> "Case":
         return replace(self, settings={key: key != "torch_compile" and each for key, each in self.settings.items()})
@@ -70,7 +76,8 @@ def _case(name: str, system: str, workload: str, **settings: Any) -> Case:
 
 def _ours(name: str, workload: str, host_gib: float, gpu_gib: float | None = None, **options: Any) -> Case:
     caps = {"host_memory": int(host_gib * GIB)} | ({"gpu_memory": int(gpu_gib * GIB)} if gpu_gib else {})
-    return _case(name, OURS, workload, **caps, **options)
+    # Where the disk sets the pace, the compiler's gigabyte does more as cache.
+    return _case(name, OURS, workload, **caps, torch_compile=host_gib >= 32, **options)
 
 
 def _wide(name: str, workload: str, cached: float) -> Case:
@@ -85,11 +92,13 @@ _CASES = [
     *(_ours(f"{gib}GiB-256k", "256k", gib, gpu_tier="activations") for gib in (3.5, 32)),
     *(_ours(f"{gib}GiB-gpu-32k", "32k", gib, 24) for gib in (3.5, 32)),
     _ours("32GiB-14b", "14b", 32, gpu_tier="activations"),
+    *(_ours(f"32GiB-recompute-{each}", each, 32, gpu_tier="off") for each in ("32k", "14b")),
     _ours("3.5GiB-gds-32k", "32k", 3.5, gpu_tier="activations", io="gds"),
     *(_case(f"infinity-{each}", INFINITY, each) for each in ("32k", "256k")),
     *(_case(f"reflow-{each}", REFLOW, each) for each in ("32k", "256k")),
     *(_case(f"zero3-{each}", ZERO3, each) for each in ("32k", "256k", "14b")),
     *(_case(f"fsdp2-{each}", FSDP2, each) for each in ("32k", "256k")),
+    _case("reflow-no-recompute-32k", REFLOW, "32k", recompute=False),
     _case("plain-32k", PLAIN, "32k"),
     _case("plain-no-recompute-32k", PLAIN, "32k", recompute=False),
     _wide("123b-width", "123b", 0.75),
@@ -115,6 +124,11 @@ ROWS = {
     "floor": [Target(f"{gib}GiB-32k", "floor_share", least=0.9) for gib in _HOST_GIB],
     "vs-zero3-14b": [Target("32GiB-14b", least=1.5, against=("zero3-14b",))],
     "vs-others": [Target("32GiB-32k", against=(f"{peer}-32k",)) for peer in ("zero3", "fsdp2", "plain")],
+    "vs-alike": [
+        Target("32GiB-recompute-32k", against=("reflow-32k",)),
+        Target("32GiB-32k", against=("reflow-no-recompute-32k",)),
+        Target("32GiB-recompute-14b", against=("zero3-14b",)),
+    ],
     "gds": [Target("3.5GiB-gds-32k", against=("3.5GiB-32k",))],
     "123b-width": [Target("123b-width", "layer_tflops", least=430)],
     "72b-width": [Target("72b-width", "layer_tflops", least=430)],

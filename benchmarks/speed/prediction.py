@@ -21,6 +21,16 @@ def is_described(machine: Result) -> bool:
     return "speeds" in machine and find_gpu(machine["device"]) is not None
 
 
+def with_disk(machine: Result, result: Result) -> Result:
+    """The machine with the disk's speed that was measured for this result, if one was."""
+    key = "disk_bytes_per_second"
+    return (
+        machine | {"speeds": machine["speeds"] | {key: result[key]}}
+        if key in result and "speeds" in machine
+        else machine
+    )
+
+
 def predict(case: Case, source: Path, machine: Result) -> Result:
     try:
         options = {"host_memory": machine["host_bytes"]} | train_options(case)
@@ -52,7 +62,7 @@ def replanned(lines: Sequence[Result]) -> list[Result]:
         case = replace(CASES[result["case"]], settings=result["settings"])
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(case.workload.model.config()))
-            plan = predict(case, Path(folder), machines[result["run"]])
+            plan = predict(case, Path(folder), with_disk(machines[result["run"]], result))
         return {key: each for key, each in result.items() if not key.startswith("plan")} | against_plan(result, plan)
 
     def applies(line: Result) -> bool:

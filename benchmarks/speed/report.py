@@ -115,7 +115,8 @@ def plot(lines: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-    latest = {line["case"]: line for line in lines if line.get("workload") in _PLOTTED and "error" not in line}
+    done = [line for line in lines if line.get("workload") in _PLOTTED and "error" not in line]
+    latest = {line["case"]: line for line in done if "recompute" not in line["case"]}
     panels = {name: found for name in _PLOTTED if (found := [r for r in latest.values() if r["workload"] == name])}
     if not panels:
         raise ValueError("there is no result of the reference workload to plot")

@@ -20,7 +20,7 @@ from megatrain_tiered.cache.policy import DIRTY, POLICIES, STREAMED
 from megatrain_tiered.chunks import EXP_AVG, EXP_AVG_SQ, REMAINDER, SPILLS, Access, Chunk, Mode
 from megatrain_tiered.counters import Traffic
 
-_MOST_PREFETCHED = 32  # enough to keep a disk's queue full; each one is a slot that caches nothing
+_FEW_PREFETCHED, _MOST_PREFETCHED = 20, 32  # for 16 disk threads. Each is a slot that caches nothing
 _REACH = 8  # how far the cursor looks past hits for the next miss, in multiples of the prefetch depth
 _READ, _CREATE, _CONSUME = Mode.READ, Mode.CREATE, Mode.CONSUME
 _NO_SLOT = -1
@@ -32,7 +32,7 @@ Transfer = tuple[int, Access | None, Access | None]
 
 
 def prefetch_depth(slots: int) -> int:
-    return min(_MOST_PREFETCHED, slots // 2)
+    return min(slots // 2, _FEW_PREFETCHED + slots // 128, _MOST_PREFETCHED)
 
 
 class Residency:

@@ -87,20 +87,24 @@ def disk_speeds(
         space_bytes = min(space_bytes, *(free_bytes(folder) // 2 for folder in folders))
         if any(file_system(folder.resolve()) == "tmpfs" for folder in folders):  # its files are memory too
             space_bytes = memory_bytes = min(space_bytes, memory_bytes // 2)
-        buffers = 2 + IO_THREADS * (backend.name == "mmap")
-        size = _aligned(min(16 * MIB, memory_bytes // buffers, space_bytes // IO_THREADS))
+        mapped = IO_THREADS * (backend.name == "mmap")
+        size = _aligned(min(16 * MIB, memory_bytes // (2 + mapped), space_bytes // IO_THREADS))
+        count = max(1, min(IO_THREADS, memory_bytes // size - 1 - mapped))
         if device is not None:
             stack.enter_context(_released(device))
         most_files = max(1, space_bytes // (IO_THREADS * size))
-        return _time_files(trials, backend, *_buffers(size, device), seconds, most_files)
+        return _time_files(trials, backend, _buffers(count, size, device), seconds, most_files)
 
 
-def _buffers(size: int, device: torch.device | None) -> tuple[Buffer, Buffer]:
+def _buffers(count: int, size: int, device: torch.device | None) -> list[Buffer]:
+    """Several, since one would stay in the processor's cache, where a step's chunks are not."""
     source = aligned_buffer(size)
     np.random.default_rng(0).random(out=source.view(np.float64))  # a file system may compress
-    if device is None:
-        return source, aligned_buffer(size)
-    return aligned_tensor(size, device).copy_(torch.from_numpy(source)), aligned_tensor(size, device)
+    if device is not None:
+        return [aligned_tensor(size, device).copy_(torch.from_numpy(source)) for _ in range(count)]
+    buffers = aligned_buffer(count * size).reshape(count, size)
+    buffers[:] = source
+    return list(buffers)
 
 
 @contextmanager
@@ -114,13 +118,14 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
 
 
 def _time_files(
-    folders: list[Path], backend: Backend, source: Buffer, sink: Buffer, seconds: float, most_files: int
+    folders: list[Path], backend: Backend, buffers: list[Buffer], seconds: float, most_files: int
 ) -> DiskSpeeds:
-    """Every file has the bytes of `source`, so all threads can read into the one `sink`."""
+    """Every buffer and file has the same bytes, so threads can share a buffer if there are too few."""
+    size = len(buffers[0])
     owned: list[list[Path]] = [[] for _ in range(IO_THREADS)]
 
-    def write(path: Path) -> None:
-        backend.write(path, source, len(source))
+    def write(thread: int, path: Path) -> None:
+        backend.write(path, buffers[thread % len(buffers)], size)
         if backend.name == "mmap":  # or this would time the kernel's page cache
             with path.open("rb") as file:
                 os.fdatasync(file.fileno())
@@ -129,14 +134,14 @@ def _time_files(
     def create(thread: int) -> Iterator[int]:
         for number in range(most_files):
             owned[thread].append(folders[(thread + number) % len(folders)] / f"{thread}.{number}")
-            write(owned[thread][-1])
-            yield len(source)
+            write(thread, owned[thread][-1])
+            yield size
 
     def overwrite(thread: int) -> Iterator[int]:
         for path in cycle(owned[thread]):
-            backend.read(path, sink)
-            write(path)
-            yield 2 * len(source)
+            backend.read(path, buffers[thread % len(buffers)])
+            write(thread, path)
+            yield 2 * size
 
     def rate(transfers: Callable[[int], Iterator[int]], limit_seconds: float) -> float:
         def work(thread: int) -> int:

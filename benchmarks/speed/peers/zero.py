@@ -75,7 +75,8 @@ def run(case: Case, duration: Duration, scratch: Path) -> Result:
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         _partitioning = HfDeepSpeedConfig(settings)  # while it lives, transformers builds models under zero.Init
         model = build_model(case.workload.model, torch.bfloat16).train()
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
+        if case.settings["recompute"]:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
         engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=settings)[0]
 
         def step(micro_batches: Sequence[torch.Tensor]) -> torch.Tensor:
