@@ -30,6 +30,8 @@ class Case:
     workload: Workload
     settings: Mapping[str, Any] = field(default_factory=dict)  # for our own cases, options of train
     tuning: str = ""  # what the command line changed in them
+    # Of our own. The first has no update to apply, and the second makes the files that later steps overwrite.
+    warm_steps: int = 2
 
     def tuned(self, changes: Mapping[str, Any]) -> "Case":
         tuning = " ".join(f"{key}={value}" for key, value in changes.items())
@@ -86,9 +88,12 @@ def _wide(name: str, workload: str, cached: float) -> Case:
     return _case(name, OURS, workload, cache_size=cache_bytes, gpu_tier="activations")
 
 
-_HOST_GIB = (3.5, 8, 16, 32)
+_HOST_GIB = {3.5: 2, 8: 3, 16: 3, 32: 2}  # and the steps until the cache has settled on what it keeps
 _CASES = [
-    *(_ours(f"{gib}GiB-32k", "32k", gib, gpu_tier="activations") for gib in _HOST_GIB),
+    *(
+        replace(_ours(f"{gib}GiB-32k", "32k", gib, gpu_tier="activations"), warm_steps=steps)
+        for gib, steps in _HOST_GIB.items()
+    ),
     *(_ours(f"{gib}GiB-256k", "256k", gib, gpu_tier="activations") for gib in (3.5, 32)),
     *(_ours(f"{gib}GiB-gpu-32k", "32k", gib, 24) for gib in (3.5, 32)),
     _ours("32GiB-14b", "14b", 32, gpu_tier="activations"),

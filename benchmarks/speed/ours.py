@@ -17,7 +17,6 @@ from megatrain_tiered.counters import Interval
 from megatrain_tiered.report.metrics import STATUS, TIMELINE, read_json
 from megatrain_tiered.report.stats import TIME_LABELS
 
-WARM_STEPS = 2  # the first has no update to apply, and the second makes the files that later steps overwrite
 _SHORTER = 16
 
 
@@ -39,23 +38,23 @@ def run(case: Case, duration: Duration, scratch: Path, store: Path, trace: Path 
     workload, steps = case.workload, []
     rows = workload.rows()
     warm_rows = rows[:, : workload.length // _SHORTER] if workload.short_warm_up else rows
-    data = [{"input_ids": row} for each in [warm_rows] * WARM_STEPS + [rows] * duration.most_steps for row in each]
+    data = [{"input_ids": row} for each in [warm_rows] * case.warm_steps + [rows] * duration.most_steps for row in each]
 
     def on_step(metrics: Result) -> None:
         print({key: value for key, value in metrics.items() if key != "planes"}, flush=True)
         if metrics["skipped"]:
             raise ValueError(f"step {metrics['step']} was not finite, so the next one would have no update to time")
         steps.append(metrics)
-        if duration.is_over(steps[WARM_STEPS:]):
+        if duration.is_over(steps[case.warm_steps :]):
             signal.raise_signal(signal.SIGUSR1)  # the clean stop, which writes this step's timeline
 
     warnings = _listen()
     with suppress(SystemExit):
         mt.train(store, data, on_step=on_step, **{"work_dir": str(scratch)} | train_options(case))
-    timed = steps[WARM_STEPS:]
+    timed = steps[case.warm_steps :]
     if not duration.is_over(timed) or any(step["tokens"] != workload.tokens for step in timed):
         raise ValueError(f"the run did not make its timed steps of {workload.tokens:,} tokens")
-    result, status = summary(workload, steps, WARM_STEPS), read_json(store / STATUS)
+    result, status = summary(workload, steps, case.warm_steps), read_json(store / STATUS)
     intervals = [Interval(*each) for each in read_json(store / TIMELINE)["intervals"]]
     layer_seconds = timeline.layer_seconds(intervals)
     if trace:

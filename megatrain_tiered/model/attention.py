@@ -84,14 +84,23 @@ def attend(
     longest = max(documents.lengths) if documents else query.shape[2]
     window = sliding_window if sliding_window and sliding_window < longest else None
     scoring = Scoring(scale, dropout, window, softcap, s_aux)
-    if not dropout and not softcap and has_flash(query, value):
-        if not (documents or window) and s_aux is None:
-            return causal_attention(query, key, value, scale), None
+    fused = has_fused_kernel(query, value, scoring)
+    if fused and not (documents or window) and s_aux is None:
+        return causal_attention(query, key, value, scale), None
+    if fused and query.is_cuda:
         return _varlen(query, key, value, scoring, documents), None
     if documents:
         parts = zip(*(each.split(list(documents.lengths), dim=2) for each in (query, key, value)), strict=True)
         return torch.cat([_causal(q, k, v, scoring).transpose(1, 2) for q, k, v in parts], dim=1), None
     return _causal(query, key, value, scoring).transpose(1, 2).contiguous(), None
+
+
+def is_fusable(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> bool:
+    return not scoring.softcap and not scoring.dropout and query.shape[-1] == value.shape[-1]
+
+
+def has_fused_kernel(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> bool:
+    return is_fusable(query, value, scoring) and (query.is_cpu or has_flash(query, value))
 
 
 def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatrain_tiered.model.attention import BLOCK_SCORES, Documents, Scoring, has_flash
+from megatrain_tiered.model.attention import BLOCK_SCORES, Documents, Scoring, has_fused_kernel
 from megatrain_tiered.model.block_kernels import GeneralKernel, gradient_of_total
 from megatrain_tiered.model.fused_attention import FusedKernel
 
@@ -52,10 +52,6 @@ def visible_blocks(tokens: slice, bounds: Sequence[int], window: int | None, sid
         start = stop
 
 
-def is_fusable(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> bool:
-    return not scoring.softcap and not scoring.dropout and query.shape[-1] == value.shape[-1]
-
-
 class Sequences(NamedTuple):
     """Keys and values for the whole length, or their gradients."""
 
@@ -76,7 +72,7 @@ class BlockAttention:
         slice_tokens: int,
     ) -> None:
         self._seen, self.tokens, self._scoring = seen, tokens, scoring
-        self._fused = is_fusable(query, seen.values, scoring) and (query.is_cpu or has_flash(query, seen.values))
+        self._fused = has_fused_kernel(query, seen.values, scoring)
         generator = torch.default_generator if query.is_cpu else torch.cuda.default_generators[query.device.index]
         self._seed, side = generator.initial_seed(), slice_tokens
         if not self._fused:

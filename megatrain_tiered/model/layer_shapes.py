@@ -10,8 +10,7 @@ import torch
 from torch.utils._pytree import KeyPath, keystr, tree_flatten_with_path, tree_map_only, tree_map_with_path
 
 from megatrain_tiered.errors import ModelError
-from megatrain_tiered.model.attention import Documents, Scoring, SliceAttention, flash_takes
-from megatrain_tiered.model.block_attention import is_fusable
+from megatrain_tiered.model.attention import Documents, Scoring, SliceAttention, flash_takes, is_fusable
 from megatrain_tiered.model.skeleton import first_line
 from megatrain_tiered.model.stages import LayerCall, StagedModel
 from megatrain_tiered.quantities import round_up

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
+_LOOKUP_TOKENS = 16384  # whose gradient exists in fp32 at once
+
 
 class Route(NamedTuple):
     total: Tensor | None  # None if the weight is frozen
@@ -107,13 +109,15 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None, None]:
-        rows = gradient.reshape(len(ctx.ids), -1).to(ctx.total.dtype, copy=True)
-        if ctx.padding is not None:
-            rows.masked_fill_((ctx.ids == ctx.padding)[:, None], 0)
-        if rows.is_cuda:  # on each device, the one of the two that adds in a fixed order
-            ctx.total.index_put_((ctx.ids,), rows, accumulate=True)
-        else:
-            ctx.total.index_add_(0, ctx.ids, rows)
+        parts = ctx.ids.split(_LOOKUP_TOKENS), gradient.reshape(len(ctx.ids), -1).split(_LOOKUP_TOKENS)
+        for ids, part in zip(*parts, strict=True):
+            rows = part.to(ctx.total.dtype, copy=True)
+            if ctx.padding is not None:
+                rows.masked_fill_((ids == ctx.padding)[:, None], 0)
+            if rows.is_cuda:  # on each device, the one of the two that adds in a fixed order
+                ctx.total.index_put_((ids,), rows, accumulate=True)
+            else:
+                ctx.total.index_add_(0, ids, rows)
         return None, None, None, None
 
 

@@ -194,7 +194,7 @@ def _shaping(
         layer_tokens = slice_tokens * (grouping.sequences or 1)
         keys_bytes, block_bytes = (
             workspace_bytes(shapes, batch, length),
-            work.footprint.block_bytes(shapes, layer_tokens),
+            work.footprint.block_bytes(shapes, layer_tokens, on_gpu=room.on_gpu),
         )
         # Joined rows are one sequence, all of whose later tokens have a memo.
         rows = work.filled_rows

@@ -19,12 +19,13 @@ from megatrain_tiered.store.backends import aligned_buffer
 
 _TRIAL_TOKENS = 32
 # By whether the kernels are compiled:
-_BACKWARD_SHARE = {False: 0.5, True: 0.25}  # backward's temporaries, against what forward saved for it
-_LOGIT_BYTES = {False: 20, True: 6}  # eager, in fp32: logits, their softcap, log-probabilities, and two gradients
+_BACKWARD_SHARE = {False: 0.5, True: 0.3}  # backward's temporaries, against what forward saved for it
+_LOGIT_BYTES = {False: 18, True: 7}  # for each, with log-probabilities, gradients and the gaps between them
+_SOFTCAP_BYTES = 4
 _SCORE_COPIES = 6
 _MERGE_COPIES = 4  # in fp32: of a slice's queries or outputs, while its blocks are added up
 _PADDING_TOKENS = 64  # linear attention pads each row to a multiple of this
-_HELD_FACTOR = 1.04  # tensors that last leave gaps between those that do not
+_HELD_FACTOR = 1.02  # tensors that last leave gaps between those that do not
 _INDEX_BYTES = 64  # for each token: ids, labels, targets and masks, on the host and on the device
 
 
@@ -55,8 +56,9 @@ class Needs(NamedTuple):
 class Footprint:
     saved: dict[bool, list[_Growth]]  # what each kind of layer keeps for backward, by whether it is compiled
     arguments: _Growth  # masks and position embeddings, which last for the step
-    layer_tensor_bytes: int
+    layer_gradient_bytes: dict[bool, int]  # of weights, that exist on their own at once; by the same
     outer_tensor_bytes: int
+    logit_bytes: dict[bool, int]
     hidden_bytes: int
     vocabulary: int
     heads_in_blocks: int  # 0 if a fused kernel does all the attention
@@ -70,16 +72,21 @@ class Footprint:
         scores = min(self.block_scores, self.heads_in_blocks * layer_tokens * length)
         whole = compiled and layer_tokens >= micro_tokens  # slices are not compiled
         saved = self._saved_bytes(whole, layer_tokens, min(length, layer_tokens))
-        backward = _BACKWARD_SHARE[whole] * saved + 2 * self.layer_tensor_bytes + _SCORE_COPIES * 4 * scores
-        head = _LOGIT_BYTES[compiled] * min(loss_tokens, micro_tokens) * self.vocabulary + 2 * self.outer_tensor_bytes
-        lasting = self.arguments.at(step_tokens, length) + _INDEX_BYTES * step_tokens
-        needs = Needs(math.ceil(max(saved + backward, head)), math.ceil(max(backward, head)))
-        return needs.plus(math.ceil(3 * micro_tokens * self.hidden_bytes + lasting))
+        backward = max(_BACKWARD_SHARE[whole] * saved, self.layer_gradient_bytes[whole]) + _SCORE_COPIES * 4 * scores
+        logits = min(loss_tokens, micro_tokens) * self.vocabulary
+        head = self.logit_bytes[compiled] * logits + 2 * self.outer_tensor_bytes
+        # An operation copies the micro-batch's hidden state. The embedding may do so twice, but needs nothing else.
+        hidden, lasting = micro_tokens * self.hidden_bytes, self.arguments.at(step_tokens, length)
+        needs = (max(each, head, hidden) for each in (saved + backward, backward))
+        return Needs(*map(math.ceil, needs)).plus(
+            math.ceil(hidden + 2 * layer_tokens * self.hidden_bytes + lasting + _INDEX_BYTES * step_tokens)
+        )
 
-    def block_bytes(self, shapes: Sequence[AttentionShape], tokens: int) -> int:
+    def block_bytes(self, shapes: Sequence[AttentionShape], tokens: int, *, on_gpu: bool) -> int:
         """What attention needs besides, for a slice of `tokens`."""
         merging = max(_MERGE_COPIES * 4 * tokens * each.heads * each.key_width for each in shapes)
-        return merging + _SCORE_COPIES * 4 * min(self.block_scores, max(each.heads for each in shapes) * tokens**2)
+        heads = max((each.heads for each in shapes if not each.fused(on_gpu=on_gpu)), default=0)
+        return merging + _SCORE_COPIES * 4 * min(self.block_scores, heads * tokens**2)
 
     def held_bytes(self, compiled: bool, step_tokens: int, rows: int, length: int, measured_per_token: float) -> int:
         """What a layer holds on to if it is not to be recomputed."""
@@ -172,18 +179,19 @@ def measure_footprint(
         around = {index: around_products(index, hidden, calls[index]) for index in saved if is_dense(layers[index])}
     growths = {index: _Growth.fit(tokens, *sizes) for index, sizes in saved.items()}
 
-    def largest(group: Sequence[UnitPlan]) -> int:
+    def gradient_bytes(plan: UnitPlan) -> list[int]:
         """Of the gradients that exist on their own. Those of products do only in bf16 on the CPU."""
         direct = Embedding if device == "cpu" and dtype != torch.float32 else Embedding | Linear
-        sizes = [
-            tensor.elements
-            for plan in group
+        return [0] + [
+            dtype.itemsize * tensor.elements
             for tensor in plan.unit.tensors
             if not all(isinstance(staged.module_of(name), direct) for name in (tensor.name, *tensor.aliases))
         ]
-        return dtype.itemsize * max(sizes, default=0)
 
+    gradients = [gradient_bytes(layers[index]) for index in saved]
+    copies = 2 if device == "cpu" else 1  # there, adding one to its fp32 total makes a copy
     config = staged.model.config.get_text_config()
+    softcap_bytes = _SOFTCAP_BYTES * bool(getattr(config, "final_logit_softcapping", None))
     special = (getattr(config, "sliding_window", None) or length) < length
     special |= any("sink" in name for name in staged.layer_names(0))
     special &= device == "cpu" or dtype != torch.bfloat16  # the flash kernel takes both
@@ -191,8 +199,9 @@ def measure_footprint(
     return Footprint(
         saved={False: list(growths.values()), True: [around.get(index, each) for index, each in growths.items()]},
         arguments=_Growth.fit(tokens, *arguments),
-        layer_tensor_bytes=largest(layers),
-        outer_tensor_bytes=largest([plans[0], plans[-1]]),
+        layer_gradient_bytes={False: copies * max(map(max, gradients)), True: max(map(sum, gradients))},
+        outer_tensor_bytes=max(gradient_bytes(plans[0]) + gradient_bytes(plans[-1])),
+        logit_bytes={compiled: nbytes + softcap_bytes for compiled, nbytes in _LOGIT_BYTES.items()},
         hidden_bytes=staged.width * dtype.itemsize,
         vocabulary=config.vocab_size,
         heads_in_blocks=config.num_attention_heads if special else 0,

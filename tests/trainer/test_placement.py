@@ -9,12 +9,15 @@ import pytest
 import torch
 
 import megatrain_tiered as mt
+from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.planning.footprint import Footprint
 from megatrain_tiered.quantities import GIB, KIB, MIB
 from tests.fake_kvikio import fake_kvikio
 from tests.support import (
     assert_same_bits,
+    flat,
     make_store,
+    masters,
     metrics_of,
     random_rows,
     status_of,
@@ -108,6 +111,15 @@ def test_so_are_they_whatever_stays_on_the_gpu(baseline, tmp_path, monkeypatch, 
     assert bool(scheduler["kept"]) == bool(planes)
     assert scheduler["held"] == held
     assert (metrics[-2]["cache_hit_rate"] == 1) == (held == 3)
+
+
+def test_state_that_stays_on_the_gpu_is_updated_where_it_lies(tmp_path, monkeypatch):
+    with_spare_gpu_memory(monkeypatch, 64 * MIB)
+    monkeypatch.setattr(Transfers, "_stage", lambda *arguments: pytest.fail("a tile was copied to be updated"))
+    store = make_store(tmp_path)
+    start = flat(masters(store))
+    mt.train(store, ROWS, device="cpu", compute_dtype="bf16", max_steps=2)
+    assert not flat(masters(store)).equal(start)
 
 
 @pytest.mark.parametrize(("cache", "spare"), [(SMALLEST, 0), ("512KiB", 300 * KIB)])
