@@ -21,8 +21,8 @@ _TRIAL_SECONDS = 0.3
 _MOST_GPUS = 1024
 _SLOWEST_DISK = 1_000_000
 _LOOPBACK_BYTES_PER_SECOND = 1e9  # between ranks on the CPU; assumed
-# Of a rank before it has a cache. With CUDA's libraries loaded, it was measured on an H200; the compiler's is assumed.
-_GPU_RUNTIME_BYTES, _COMPILER_BYTES = 3 * GIB // 2, 384 * MIB
+# Of a rank before it has a cache. Measured on an H200, where the compiler takes less once it has its files.
+_GPU_RUNTIME_BYTES, _COMPILER_BYTES = 1728 * MIB, 512 * MIB
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from megatrain_tiered.planning.costs import Costs
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.schedule import Action, Operation, Scheduler
 
-DISK_EFFICIENCY, COPY_EFFICIENCY = 0.95, 0.88  # in a step, against a trial that does nothing else
+DISK_EFFICIENCY, COPY_EFFICIENCY = 0.9, 0.88  # in a step, against a trial that does nothing else
 _PASSES = (Action.FORWARD, Action.HOLD, Action.HEAD, Action.BACKWARD)
 _ISSUE_SECONDS = {  # of the host's Python
     **dict.fromkeys(Action, 5e-5),
