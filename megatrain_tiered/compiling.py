@@ -1,5 +1,6 @@
 """torch.compile as a run needs it: the same kernels for every length and at every start, and no pool of processes."""
 
+import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -16,6 +17,7 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     from torch._inductor import config as inductor
     from torch.fx.experimental import _config as shapes
 
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # of the loss, and nothing a user can act on
     inductor.compile_threads = 1  # each worker would take hundreds of MiB from --host-memory
     # Choosing among reductions by their timing would make the rounding differ from one start to the next.
     inner = torch.compile(function, dynamic=True, options={"deterministic": True})

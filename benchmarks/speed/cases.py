@@ -78,7 +78,7 @@ def _case(name: str, system: str, workload: str, **settings: Any) -> Case:
 
 def _ours(name: str, workload: str, host_gib: float, gpu_gib: float | None = None, **options: Any) -> Case:
     caps = {"host_memory": int(host_gib * GIB)} | ({"gpu_memory": int(gpu_gib * GIB)} if gpu_gib else {})
-    # Where the disk sets the pace, the compiler's gigabyte does more as cache.
+    # Where the disk sets the pace, the memory that the compiler may take does more as cache.
     return _case(name, OURS, workload, **caps, torch_compile=host_gib >= 32, **options)
 
 

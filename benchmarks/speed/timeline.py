@@ -1,10 +1,10 @@
-"""The decoder layers' part of a step, read from its timeline."""
+"""The decoder layers' part of a step, and the disk's, read from its timeline."""
 
 from collections.abc import Sequence
 
-from megatrain_tiered.counters import COMPUTE, DISK_WAIT, DOWNLOAD, RESTORE, SAVE, UPDATE, UPLOAD, Interval
+from megatrain_tiered.counters import COMPUTE, DISK_WAIT, DOWNLOAD, EXCHANGE, RESTORE, SAVE, UPDATE, UPLOAD, Interval
 
-_STEP_TRACKS = (COMPUTE, UPDATE, UPLOAD, DOWNLOAD, SAVE, RESTORE, DISK_WAIT)  # the others are the disk's threads
+_STEP_TRACKS = (COMPUTE, UPDATE, UPLOAD, DOWNLOAD, SAVE, RESTORE, DISK_WAIT)
 _LAYER, _HEAD = "layer-", "head"
 
 
@@ -20,7 +20,22 @@ def layer_seconds(intervals: Sequence[Interval]) -> float:
     return seconds
 
 
+def disk_busy_share(intervals: Sequence[Interval]) -> float:
+    """The share of the step in which the disk had a request. Unlike a time, it depends little on the disk's speed."""
+    step = [each for each in intervals if each.track in _STEP_TRACKS]
+    start, stop = min(each.start for each in step), max(each.stop for each in step)
+    busy, reached = 0.0, start
+    for each in sorted(filter(_is_request, intervals), key=lambda each: each.start):
+        busy += max(0.0, min(stop, each.stop) - max(reached, each.start))
+        reached = max(reached, each.stop)
+    return busy / (stop - start)
+
+
+def _is_request(interval: Interval) -> bool:
+    return interval.track not in (*_STEP_TRACKS, EXCHANGE)
+
+
 def layer_request_share(intervals: Sequence[Interval]) -> float | None:
     """The share of the disk's requests that were for layers. The cache may have left other units there instead."""
-    requests = [_LAYER in each.label for each in intervals if each.track not in _STEP_TRACKS]
+    requests = [_LAYER in each.label for each in intervals if _is_request(each)]
     return sum(requests) / len(requests) if requests else None

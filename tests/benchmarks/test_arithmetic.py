@@ -13,7 +13,7 @@ from benchmarks.speed.peers.common import build_model
 from benchmarks.speed.peers.pytorch import clip_on_cpu
 from benchmarks.speed.steps import Duration
 from benchmarks.speed.workloads import WORKLOADS, Model, Workload
-from megatrain_tiered.counters import COMPUTE, DISK_WAIT, DOWNLOAD, UPDATE, Interval
+from megatrain_tiered.counters import COMPUTE, DISK_WAIT, DOWNLOAD, EXCHANGE, UPDATE, Interval
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.quantities import GIB
 
@@ -118,6 +118,9 @@ def test_the_layers_time_has_their_waits_and_updates_but_not_the_heads():
     intervals = [
         Interval("disk_0", "read layer-000 weight", 0, 1),
         Interval("disk_1", "read head weight", 0, 1),
+        Interval("disk_0", "write head gradient", 19, 23),  # past the step's end
+        Interval("disk_1", "write layer-000 gradient", 17, 19.5),
+        Interval(EXCHANGE, "layer-000", 3, 4),
         Interval(UPDATE, "embedding", 0, 2),
         Interval(DISK_WAIT, "layer-000 weight", 2, 3),  # the layers' time starts
         Interval(COMPUTE, "embedding", 3, 3.5),
@@ -130,6 +133,7 @@ def test_the_layers_time_has_their_waits_and_updates_but_not_the_heads():
     ]
     assert timeline.layer_seconds(intervals) == 10
     assert timeline.layer_request_share(intervals) == 0.5
+    assert timeline.disk_busy_share(intervals) == 4 / 20
 
 
 def test_timing_goes_on_until_there_are_enough_seconds_or_steps():

@@ -13,6 +13,9 @@ from click.testing import CliRunner
 
 import megatrain_tiered as mt
 from benchmarks import depth
+from benchmarks.speed.cases import CASES
+from benchmarks.speed.ours import train_options
+from benchmarks.speed.report import read_lines
 from megatrain_tiered.cli.main import main
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.model.attention import STREAMED
@@ -24,7 +27,7 @@ from megatrain_tiered.planning import target
 from megatrain_tiered.planning.gpus import find_gpu
 from megatrain_tiered.planning.target import Description
 from megatrain_tiered.planning.work import study
-from megatrain_tiered.quantities import GIB, parse_size
+from megatrain_tiered.quantities import parse_size
 from tests.support import make_store, metrics_of, random_rows, run_cli, tiny_config, tiny_model, write_jsonl
 
 REFERENCE = {
@@ -57,17 +60,18 @@ def reference(tmp_path_factory):
     return config_in(tmp_path_factory.mktemp("reference"))
 
 
-@pytest.mark.parametrize(
-    ("host_memory", "seconds", "host_gib", "moved_gb"), [("3.5GiB", 22.3, 3.31, 59.5), ("40GiB", 1.42, 29.6, 0)]
-)
-def test_the_runs_that_were_measured_on_an_h200_are_predicted(reference, host_memory, seconds, host_gib, moved_gb):
-    as_they_ran = {"host_memory": host_memory, "gpu_tier": "activations", "gpu_memory": "12GiB"}
-    plan = mt.plan(reference, **H200 | as_they_ran)
-    assert plan["step_seconds"] == pytest.approx(seconds, rel=0.15)
-    assert host_gib <= plan["host_bytes"] / GIB <= 1.1 * host_gib
-    assert 9.5 <= plan["gpu_bytes"] / GIB <= 1.1 * 9.5
-    assert (plan["disk_read_bytes"] + plan["disk_write_bytes"]) / 1e9 == pytest.approx(moved_gb, rel=0.01)
-    assert plan["bottleneck"] == ("disk" if moved_gb else "compute")
+@pytest.mark.parametrize("name", ["3.5GiB-gpu-32k", "16GiB-32k", "32GiB-gpu-32k", "32GiB-256k", "32GiB-14b"])
+def test_the_runs_that_were_measured_on_an_h200_are_predicted(tmp_path, name):
+    (run,) = (each for each in read_lines([Path(depth.__file__).with_name("h200.jsonl")]) if each.get("case") == name)
+    case, disk = replace(CASES[name], settings=run["settings"]), run.get("disk_bytes_per_second")
+    (tmp_path / "config.json").write_text(json.dumps(case.workload.model.config()))
+    plan = mt.plan(tmp_path, gpu_model="H200", disk_bandwidth=disk or "3GB/s", **train_options(case))
+    assert plan["step_seconds"] == pytest.approx(run["step_seconds"], rel=0.15)
+    for memory in ("host_bytes", "gpu_bytes"):
+        assert 1 <= plan[memory] / run[f"peak_{memory}"] <= 1.1
+    moved = [each["disk_read_bytes"] + each["disk_write_bytes"] for each in (plan, run)]
+    assert moved[0] == pytest.approx(moved[1], rel=0.01)
+    assert plan["bottleneck"] == ("disk" if disk else "compute")
 
 
 @pytest.mark.parametrize(
