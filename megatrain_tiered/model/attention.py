@@ -104,7 +104,9 @@ def has_fused_kernel(query: torch.Tensor, value: torch.Tensor, scoring: Scoring)
 
 
 def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
-    return query.is_cuda and query.shape[-1] == value.shape[-1] and flash_takes(query.shape[-1], query.dtype)
+    """It needs Ampere or later, and so does compiling in bf16."""
+    fits = query.is_cuda and query.shape[-1] == value.shape[-1] and flash_takes(query.shape[-1], query.dtype)
+    return fits and (torch.compiler.is_compiling() or torch.cuda.get_device_capability(query.device) >= (8, 0))
 
 
 def flash_takes(width: int, dtype: torch.dtype) -> bool:

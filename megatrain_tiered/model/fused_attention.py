@@ -2,9 +2,11 @@
 layer would fix its choice of kernel for all lengths.
 
 On an H200, cuDNN's is 1.6 to 1.7 times as fast as the flash kernel. But each new shape costs it up to seconds, and host
-memory that it keeps. So it gets only the lengths that are powers of two: full rows, and whole slices.
+memory that it keeps. So a run gives it one length, and only a power of two: that of full rows, or of whole slices.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,12 +15,13 @@ import torch
 from torch import Tensor
 
 _aten = torch.ops.aten
+_run_lengths: list[int] = []
 
 
 @cache
 def has_cudnn(device: torch.device) -> bool:
     """Hopper and the data-centre Blackwell, where PyTorch prefers it too."""
-    on_gpu = device.type == "cuda" and torch.backends.cudnn.is_available()
+    on_gpu = device.type == "cuda" and torch.version.cuda is not None and torch.backends.cudnn.is_available()
     return on_gpu and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
@@ -26,9 +29,26 @@ def cudnn_takes(length: int, width: int) -> bool:
     return length >= 1024 and length.bit_count() == 1 and width in (64, 128)
 
 
+@contextmanager
+def cudnn_only_at(length: int) -> Iterator[None]:
+    _run_lengths.append(length)
+    try:
+        yield
+    finally:
+        _run_lengths.remove(length)
+
+
 def _on_cudnn(query: Tensor, key: Tensor) -> bool:
-    fits = query.shape[2] == key.shape[2] and cudnn_takes(*query.shape[2:]) and has_cudnn(query.device)
-    return fits and torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    _, _, length, width = query.shape
+    fits = key.shape[2] == length and cudnn_takes(length, width) and length in (_run_lengths or [length])
+    allowed = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    return fits and allowed and has_cudnn(query.device)
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """cuDNN makes a plan for each set of strides, and those of a block would follow the length of its whole row."""
+    by_token = tensor.transpose(1, 2).contiguous()
+    return by_token.view(-1).view(by_token.shape).transpose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -40,25 +60,26 @@ class FusedKernel:
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         inputs, scale = (query, key, value), self.scale
+        if _on_cudnn(query, key):
+            kernel = _aten._scaled_dot_product_cudnn_attention
+            output, log_sum, *_ = kernel(*map(_packed, inputs), None, True, 0.0, self.causal, scale=scale)
+            return output, log_sum.view(query.shape[:3])
         if query.is_cpu:
             return _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, self.causal, scale=scale)
-        if not _on_cudnn(query, key):
-            return _aten._scaled_dot_product_flash_attention(*inputs, 0.0, self.causal, scale=scale)[:2]
-        results = _aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, self.causal, scale=scale)
-        return results[0], results[1].view(query.shape[:3])
+        return _aten._scaled_dot_product_flash_attention(*inputs, 0.0, self.causal, scale=scale)[:2]
 
     def backward(
         self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum: Tensor
     ) -> tuple[Tensor, ...]:
         tensors, log_sum = (gradient, query, key, value, output), log_sum.contiguous()  # CUDA ignores its strides
         settings, scale = (query.shape[2], key.shape[2], 0.0, self.causal), self.scale
+        if _on_cudnn(query, key):
+            no_dropout = query.new_empty(2, dtype=torch.int64)  # the generator's state, which is not read
+            unused, kernel = (*no_dropout, None, None, None), _aten._scaled_dot_product_cudnn_attention_backward
+            return kernel(*map(_packed, tensors), log_sum[..., None], *unused, *settings, scale=scale)
         if query.is_cpu:
             kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
             return kernel(*tensors, log_sum, 0.0, self.causal, scale=scale)
-        if _on_cudnn(query, key):
-            no_dropout = query.new_empty(2, dtype=torch.int64)  # the generator's state, which is not read
-            kernel = _aten._scaled_dot_product_cudnn_attention_backward
-            return kernel(*tensors, log_sum[..., None], *no_dropout, None, None, None, *settings, scale=scale)
         no_dropout, kernel = query.new_empty(2, dtype=torch.uint64), _aten._scaled_dot_product_flash_attention_backward
         return kernel(*tensors, log_sum, None, None, *settings, no_dropout, no_dropout[0], scale=scale)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from megatrain_tiered.chunks import ALIGNMENT, EXP_AVG, EXP_AVG_SQ, GRADIENT, ITEM_BYTES, REMAINDER, WEIGHT
 from megatrain_tiered.compiling import compiled
@@ -90,7 +91,14 @@ class CompiledAdamW:
             self._update = update
             self._factors = [_factors(update, decays, planes[WEIGHT].device) for decays in (False, True)]
         for start, stop, decays in segments:
-            self._kernel(self._factors[decays], *(planes[plane][start:stop].data for plane in (*ITEM_BYTES, GRADIENT)))
+            self._kernel(
+                self._factors[decays], *(_alone(planes[plane][start:stop]) for plane in (*ITEM_BYTES, GRADIENT))
+            )
+
+
+def _alone(view: torch.Tensor) -> torch.Tensor:
+    """The same memory as a storage of its own. The compiler refuses inputs of several dtypes that share the tier's."""
+    return from_dlpack(to_dlpack(view))
 
 
 def _factors(update: Update, decays: bool, device: torch.device) -> torch.Tensor:

@@ -145,7 +145,8 @@ class Costs:
         block = min(length, self._shaping.layer_slice_tokens or length)
         plain = block < length or not (sinks or (shape.window or length) < length)
         flash, rate = self._target.on_gpu and shape.fused(on_gpu=True), self._speeds.attention_flops
-        if self._target.cudnn and not (flash and plain and not batch.documents and cudnn_takes(block, shape.key_width)):
+        full = block == (self._shaping.layer_slice_tokens or self._work.longest) and not batch.documents
+        if self._target.cudnn and not (flash and plain and full and cudnn_takes(block, shape.key_width)):
             rate *= FLASH_OVER_CUDNN
         if flash or (shape.fusable and plain):
             return 3 / (1 + _ATTENTION_BACKWARD) * shape.pair_flops / rate

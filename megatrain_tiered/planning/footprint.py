@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from megatrain_tiered.model.attention import BLOCK_SCORES
+from megatrain_tiered.model.attention import BLOCK_SCORES, flash_takes
 from megatrain_tiered.model.layer_shapes import AttentionShape
 from megatrain_tiered.model.linear import Embedding, Linear, Route, Routing
 from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
@@ -194,7 +194,10 @@ def measure_footprint(
     softcap_bytes = _SOFTCAP_BYTES * bool(getattr(config, "final_logit_softcapping", None))
     special = (getattr(config, "sliding_window", None) or length) < length
     special |= any("sink" in name for name in staged.layer_names(0))
-    special &= device == "cpu" or dtype != torch.bfloat16  # the flash kernel takes both
+    if special and device == "cuda" and not getattr(config, "attention_dropout", 0):  # the flash kernel takes both
+        special = not flash_takes(
+            getattr(config, "head_dim", None) or staged.width // config.num_attention_heads, dtype
+        )
     special |= bool(getattr(config, "attn_logit_softcapping", None))
     return Footprint(
         saved={False: list(growths.values()), True: [around.get(index, each) for index, each in growths.items()]},

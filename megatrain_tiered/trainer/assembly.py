@@ -26,6 +26,7 @@ from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.engine.weights import StageWeights
 from megatrain_tiered.interchange.tensor_files import read_safetensors
 from megatrain_tiered.machine import keep_heap_small
+from megatrain_tiered.model.fused_attention import cudnn_only_at
 from megatrain_tiered.model.loss import RouterLoss
 from megatrain_tiered.model.probe import can_slice
 from megatrain_tiered.model.skeleton import DTYPES, build_skeleton
@@ -48,6 +49,7 @@ from megatrain_tiered.trainer.warm_up import warm_up
 logger = logging.getLogger(__name__)
 
 _TRIAL_SECONDS = 0.2
+_KERNEL_REVISION = 2  # raise it with any change to how a step rounds
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ def assemble(
     hardware.release_cached(device)
     compute = _compute(staged, config, work, shaping, dtype, ranks=ranks)
     stack.callback(compute.release)
+    stack.enter_context(cudnn_only_at(shaping.layer_slice_tokens or int(datasets[0].lengths.max())))  # as warmed up
     if on_gpu or options.torch_compile:
         with hardware.growing_segments(device):
             compute.kernels, tried = warm_up(compute, work, shaping, datasets[0])
@@ -129,6 +132,7 @@ def assemble(
         "compute_dtype": dtype_name,
         **shaping.rounding,
         "kernels": "compiled" if compute.kernels.compiled else "eager",
+        "kernel_revision": _KERNEL_REVISION,
         "device": torch.cuda.get_device_name(device) if on_gpu else f"cpu with {torch.get_num_threads()} threads",
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,

@@ -153,7 +153,7 @@ def _prepare(
     if step and ranks.leads:
         logger.info("Resuming at step %d of %d.", step, inputs.total_steps)
         records.note_new_length(earlier, options, inputs.total_steps)
-        records.note_new_rounding({"ranks": 1} | before, rounding)
+        records.note_new_rounding({"ranks": 1, "kernel_revision": 1} | before, rounding)
     serving = {"chat_template": dataset.chat_template, "stop_token_ids": list(dataset.stop_token_ids)}
     record = earlier | {
         "id": run_id,

@@ -73,6 +73,19 @@ def test_without_a_compiler_the_run_says_so_and_is_the_eager_one(tmp_path, monke
 
 
 @pytest.mark.slow
+def test_the_fused_update_compiles_on_planes_that_share_the_tiers_memory(device):
+    torch.compiler.reset()
+    dtypes = {WEIGHT: torch.int16, REMAINDER: torch.int16, EXP_AVG: torch.float32, EXP_AVG_SQ: torch.float32}
+    pool = torch.zeros(5, 4 * ALIGNMENT, dtype=torch.uint8, device=device)
+    kinds = (dtypes | {GRADIENT: torch.bfloat16}).items()
+    planes = {plane: row.view(dtype)[:ALIGNMENT] for row, (plane, dtype) in zip(pool, kinds, strict=True)}
+    planes[GRADIENT].fill_(2)
+    update = Update(count=1, learning_rate=1.0, beta1=0.5, beta2=0.5, epsilon=0.0, weight_decay=0.0, clip_factor=1.0)
+    CompiledAdamW().apply(update, [Segment(0, ALIGNMENT, False)], planes)
+    assert (planes[EXP_AVG] == 1).all() and (planes[WEIGHT].view(torch.bfloat16) == -1).all()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_fused_update_is_torchs_adamw_and_leaves_the_rest_alone(device, dtype):
     torch.manual_seed(0)

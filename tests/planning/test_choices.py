@@ -20,8 +20,8 @@ from megatrain_tiered.store.layout import Layout, Unit
 WIDTH_14B = {"hidden_size": 5120, "intermediate_size": 13824, "num_attention_heads": 40, "num_key_value_heads": 8}
 
 
-def work_of(length, dtype=torch.bfloat16, vocabulary=32000, **options):
-    config = AutoConfig.for_model("qwen2", **WIDTH_14B, num_hidden_layers=2, vocab_size=vocabulary)
+def work_of(length, dtype=torch.bfloat16, vocabulary=32000, kind="qwen2", changes=None, **options):
+    config = AutoConfig.for_model(kind, **WIDTH_14B, num_hidden_layers=2, vocab_size=vocabulary, **changes or {})
     staged = StagedModel(build_skeleton(config, dtype, attention=STREAMED), torch.device("cpu"))
     layout = Layout(16 * MIB, tuple(Unit.packed(*each) for each in group_parameters(staged).items()))
     lengths = [np.full(options["batch_size"], length)]
@@ -52,6 +52,12 @@ def test_a_resumed_run_cuts_its_work_as_before_on_a_larger_gpu():
 @pytest.mark.parametrize(("dtype", "slice_tokens"), [(torch.bfloat16, 16384), (torch.float32, None)])
 def test_long_rows_that_fit_whole_are_sliced_only_on_the_flash_kernel(dtype, slice_tokens):
     assert shape_work(work_of(32768, dtype, batch_size=1), room_of(140 * GIB), {}).layer_slice_tokens == slice_tokens
+
+
+@pytest.mark.parametrize(("dropout", "heads"), [(0.0, 0), (0.1, 40)])
+def test_a_window_needs_room_for_scores_only_where_the_flash_kernel_refuses_it(dropout, heads):
+    work = work_of(4096, kind="mistral", changes={"sliding_window": 1024, "attention_dropout": dropout}, batch_size=1)
+    assert work.footprint.heads_in_blocks == heads
 
 
 @pytest.mark.parametrize("gpu_bytes", [8.5 * GIB, 24 * GIB, 140 * GIB])

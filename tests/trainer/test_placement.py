@@ -194,7 +194,8 @@ def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path, mon
 
     def run(name, spare, **options):
         with_spare_gpu_memory(monkeypatch, spare)
-        mt.train(store, rows, device="cuda", batch_size=512, output_dir=tmp_path / name, no_save=True, **options)
+        options |= {"batch_size": 512, "micro_batch_size": 256}  # with no memory to spare, it would go row by row
+        mt.train(store, rows, device="cuda", output_dir=tmp_path / name, no_save=True, **options)
         return [(line["loss"], line["grad_norm"]) for line in metrics_of(tmp_path / name)]
 
     found = [run("ram", 0), run("disk", 0, cache_size="1GiB"), run("tier", GIB, cache_size="1GiB")]
