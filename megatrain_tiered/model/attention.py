@@ -128,11 +128,10 @@ def _varlen(
         offsets, longest = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length, length
     q, k, v = (repeat_heads(each, heads).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     reach = scoring.window - 1 if scoring.window else -1
-    if scoring.sinks is not None:
-        return attend_with_sinks(q, k, v, scoring.sinks, offsets, longest, scoring.scale, reach).unflatten(
-            0, (batch, -1)
-        )
-    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scoring.scale, window_size=(reach, 0))
+    if scoring.sinks is None:
+        output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scoring.scale, window_size=(reach, 0))
+    else:
+        output = attend_with_sinks(q, k, v, scoring.sinks, offsets, longest, scoring.scale, reach)
     assert isinstance(output, torch.Tensor)
     return output.unflatten(0, (batch, length))
 

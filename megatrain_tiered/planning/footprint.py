@@ -195,9 +195,8 @@ def measure_footprint(
     special = (getattr(config, "sliding_window", None) or length) < length
     special |= any("sink" in name for name in staged.layer_names(0))
     if special and device == "cuda" and not getattr(config, "attention_dropout", 0):  # the flash kernel takes both
-        special = not flash_takes(
-            getattr(config, "head_dim", None) or staged.width // config.num_attention_heads, dtype
-        )
+        head_width = getattr(config, "head_dim", None) or staged.width // config.num_attention_heads
+        special = not flash_takes(head_width, dtype)
     special |= bool(getattr(config, "attn_logit_softcapping", None))
     return Footprint(
         saved={False: list(growths.values()), True: [around.get(index, each) for index, each in growths.items()]},
