@@ -49,6 +49,7 @@ def test_a_failure_in_the_background_ends_the_step_at_its_next_operation(tmp_pat
     """The head's micro-batches take no chunk, so nothing would make them wait for the thread that failed."""
     store, read, head = make_store(tmp_path), Writer.read, Compute.head
     begun, calls = threading.Event(), []
+    monkeypatch.setattr("megatrain_tiered.cache.residency.prefetch_depth", lambda slots: 32)  # up to an activation
 
     def late_failure(self, chunk, buffer):
         if calls or chunk.plane == "activation":
