@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.speed.workloads import WORKLOADS, Workload
-from megatrain_tiered.quantities import GIB
+from megatrain_tiered.quantities import GIB, parse_size
 
 OURS = "megatrain-tiered"
 INFINITY, ZERO3, REFLOW, FSDP2, PLAIN = "ZeRO-Infinity", "ZeRO-3 CPU", "ReFlow", "FSDP2", "plain PyTorch"
@@ -40,8 +40,8 @@ class Case:
     @property
     def needs_disk(self) -> bool:
         """Whether this is one of ours whose host memory is too small for the state and the gradients."""
-        room_bytes = self.settings.get("host_memory") or self.settings.get("cache_size")
-        return room_bytes is not None and room_bytes < 14 * self.workload.model.parameters
+        sizes = (self.settings.get(name) for name in ("host_memory", "cache_size"))
+        return any(parse_size(str(size)) < 14 * self.workload.model.parameters for size in sizes if size)
 
     def eager(self) -> "Case":
         return replace(self, settings={key: key != "torch_compile" and each for key, each in self.settings.items()})

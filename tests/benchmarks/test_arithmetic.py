@@ -143,6 +143,11 @@ def test_timing_goes_on_until_there_are_enough_seconds_or_steps():
     assert [Duration(99, 2).is_over(steps[:count]) for count in range(3)] == [False, False, True]
 
 
+def test_a_case_needs_the_disk_if_either_cap_is_too_small():
+    assert [CASES[name].needs_disk for name in ("16GiB-32k", "32GiB-32k", "infinity-32k")] == [True, False, False]
+    assert CASES["32GiB-32k"].tuned({"cache_size": "2GiB"}).needs_disk
+
+
 def test_rows_share_their_peer_and_keep_a_models_cases_together():
     names = [case.name for case in chosen(["vs-infinity-gpu", "small-gpu", "vs-infinity-32k"])]
     assert names == ["infinity-32k", "3.5GiB-gpu-32k", "3.5GiB-32k", "small-gpu"]
