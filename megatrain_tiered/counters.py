@@ -60,12 +60,12 @@ def split_time(intervals: list[Interval], start: float, stop: float) -> dict[str
         ("copy_wait_seconds", {UPLOAD, DOWNLOAD, SAVE, RESTORE, EXCHANGE}),
     ):
         tracks |= more
-        covered = _covered([(interval.start, interval.stop) for interval in intervals if interval.track in tracks])
+        covered = covered_seconds([(each.start, each.stop) for each in intervals if each.track in tracks])
         shares[name] = max(0.0, covered - sum(shares.values()))
     return shares | {"other_seconds": max(0.0, stop - start - sum(shares.values()))}
 
 
-def _covered(spans: list[tuple[float, float]]) -> float:
+def covered_seconds(spans: list[tuple[float, float]]) -> float:
     total, reached = 0.0, float("-inf")
     for start, stop in sorted(spans):
         total += max(0.0, stop - max(start, reached))

@@ -2,7 +2,18 @@
 
 from collections.abc import Sequence
 
-from megatrain_tiered.counters import COMPUTE, DISK_WAIT, DOWNLOAD, EXCHANGE, RESTORE, SAVE, UPDATE, UPLOAD, Interval
+from megatrain_tiered.counters import (
+    COMPUTE,
+    DISK_WAIT,
+    DOWNLOAD,
+    EXCHANGE,
+    RESTORE,
+    SAVE,
+    UPDATE,
+    UPLOAD,
+    Interval,
+    covered_seconds,
+)
 
 _STEP_TRACKS = (COMPUTE, UPDATE, UPLOAD, DOWNLOAD, SAVE, RESTORE, DISK_WAIT)
 _LAYER, _HEAD = "layer-", "head"
@@ -24,11 +35,8 @@ def disk_busy_share(intervals: Sequence[Interval]) -> float:
     """The share of the step in which the disk had a request. Unlike a time, it depends little on the disk's speed."""
     step = [each for each in intervals if each.track in _STEP_TRACKS]
     start, stop = min(each.start for each in step), max(each.stop for each in step)
-    busy, reached = 0.0, start
-    for each in sorted(filter(_is_request, intervals), key=lambda each: each.start):
-        busy += max(0.0, min(stop, each.stop) - max(reached, each.start))
-        reached = max(reached, each.stop)
-    return busy / (stop - start)
+    requests = [(max(start, each.start), min(stop, each.stop)) for each in intervals if _is_request(each)]
+    return covered_seconds(requests) / (stop - start)
 
 
 def _is_request(interval: Interval) -> bool:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from megatrain_tiered.model.attention import BLOCK_SCORES, Documents, Scoring, has_fused_kernel
-from megatrain_tiered.model.block_kernels import GeneralKernel, gradient_of_total
-from megatrain_tiered.model.fused_attention import FusedKernel
+from megatrain_tiered.model.block_kernels import GeneralKernel
+from megatrain_tiered.model.fused_attention import FusedKernel, by_token, gradient_of_total
 
 
 class Block(NamedTuple):
@@ -142,11 +142,6 @@ class Differentiable(torch.autograd.Function):
             shares = (sinks.view(1, -1, 1) - log_sum).exp()
             to_sinks = (shares * gradient_of_total(gradient, output)).sum(dim=(0, 2)).to(sinks.dtype).view_as(sinks)
         return to_query, to_key, to_value, to_sinks, None, None, None
-
-
-def by_token(tensor: torch.Tensor) -> torch.Tensor:
-    """In the order that the kernels work in, which they would otherwise copy it into for every block."""
-    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _merge(total: torch.Tensor, log_sum: torch.Tensor, part: torch.Tensor, part_log_sum: torch.Tensor) -> None:

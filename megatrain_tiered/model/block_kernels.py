@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from megatrain_tiered.model.attention import Scoring, repeat_heads
+from megatrain_tiered.model.fused_attention import gradient_of_total
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,3 @@ class GeneralKernel:
             kept, generator = 1 - self.scoring.dropout, torch.Generator(shares.device).manual_seed(self.seed)
             shares = shares * shares.new_empty(shares.shape).bernoulli_(kept, generator=generator).div_(kept or 1)
         return shares.to(value.dtype) @ repeat_heads(value, shares.shape[1])
-
-
-def gradient_of_total(gradient: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-    """With respect to the sum of a query's shares, which is 1 and by which the softmax divides its output."""
-    return -(gradient.detach().float() * output.detach()).sum(dim=-1)

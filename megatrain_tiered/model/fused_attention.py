@@ -45,10 +45,18 @@ def _on_cudnn(query: Tensor, key: Tensor) -> bool:
     return fits and allowed and has_cudnn(query.device)
 
 
-def _packed(tensor: Tensor) -> Tensor:
-    """cuDNN makes a plan for each set of strides, and those of a block would follow the length of its whole row."""
-    by_token = tensor.transpose(1, 2).contiguous()
-    return by_token.view(-1).view(by_token.shape).transpose(1, 2)
+def by_token(tensor: Tensor) -> Tensor:
+    """In the order that the kernels work in, with strides that follow from the shape alone.
+
+    cuDNN makes a plan for each set of strides, and those of a block would follow the length of its whole row.
+    """
+    ordered = tensor.transpose(1, 2).contiguous()
+    return ordered.view(-1).view(ordered.shape).transpose(1, 2)
+
+
+def gradient_of_total(gradient: Tensor, output: Tensor) -> Tensor:
+    """With respect to the sum of a query's shares, which is 1 and by which the softmax divides its output."""
+    return -(gradient.detach().float() * output.detach()).sum(dim=-1)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class FusedKernel:
         inputs, scale = (query, key, value), self.scale
         if _on_cudnn(query, key):
             kernel = _aten._scaled_dot_product_cudnn_attention
-            output, log_sum, *_ = kernel(*map(_packed, inputs), None, True, 0.0, self.causal, scale=scale)
+            output, log_sum, *_ = kernel(*map(by_token, inputs), None, True, 0.0, self.causal, scale=scale)
             return output, log_sum.view(query.shape[:3])
         if query.is_cpu:
             return _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, self.causal, scale=scale)
@@ -76,7 +84,7 @@ class FusedKernel:
         if _on_cudnn(query, key):
             no_dropout = query.new_empty(2, dtype=torch.int64)  # the generator's state, which is not read
             unused, kernel = (*no_dropout, None, None, None), _aten._scaled_dot_product_cudnn_attention_backward
-            return kernel(*map(_packed, tensors), log_sum[..., None], *unused, *settings, scale=scale)
+            return kernel(*map(by_token, tensors), log_sum[..., None], *unused, *settings, scale=scale)
         if query.is_cpu:
             kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
             return kernel(*tensors, log_sum, 0.0, self.causal, scale=scale)

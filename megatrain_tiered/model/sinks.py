@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain_tiered.model.fused_attention import gradient_of_total
+
 _aten = torch.ops.aten
 
 
@@ -39,5 +41,5 @@ class _WithSinks(torch.autograd.Function):
         to_inputs, to_sinks = _aten._flash_attention_backward(*tensors, *ctx.arguments, **ctx.settings), None
         if ctx.needs_input_grad[3]:
             shares = (sinks.float()[:, None] - log_sum).exp_()
-            to_sinks = -(shares * (gradient.float() * output).sum(dim=-1).T).sum(dim=1).to(sinks.dtype)
+            to_sinks = (shares * gradient_of_total(gradient, output).T).sum(dim=1).to(sinks.dtype)
         return *to_inputs, to_sinks, None, None

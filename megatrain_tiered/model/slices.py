@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from megatrain_tiered.model.attention import Documents, Scoring
-from megatrain_tiered.model.block_attention import BlockAttention, Differentiable, Sequences, by_token
+from megatrain_tiered.model.block_attention import BlockAttention, Differentiable, Sequences
+from megatrain_tiered.model.fused_attention import by_token
 from megatrain_tiered.model.layer_shapes import (
     AttentionReached,
     AttentionShape,
