@@ -1,11 +1,13 @@
 """What only shows over many steps, beside other processes, or under a real limit."""
 
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -36,8 +38,8 @@ def small_store(tmp_path):
     return make_store(tmp_path, tiny_model(tiny_config(num_hidden_layers=2)), chunk_size="64KiB")
 
 
-def test_memory_files_threads_and_disk_stay_flat_over_500_steps(tmp_path, device):
-    store, process, samples = small_store(tmp_path), psutil.Process(), {}
+def samples_of_500_steps(store, device):
+    process, samples = psutil.Process(), {}
 
     def sample(metrics):
         if metrics["step"] in (100, 500):
@@ -52,6 +54,14 @@ def test_memory_files_threads_and_disk_stay_flat_over_500_steps(tmp_path, device
     options = {"batch_size": 2, "cache_size": "1MiB", "save_steps": 20, "eval_steps": 50, "device": device}
     options |= {"gpu_tier": "off"}
     mt.train(store, rows, eval_data=ROWS[:2], max_steps=500, on_step=sample, **options)
+    return samples
+
+
+def test_memory_files_threads_and_disk_stay_flat_over_500_steps(tmp_path, device):
+    store = small_store(tmp_path)
+    # The figures are of a whole process, so it must not be one that other tests have used.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        samples = pool.submit(samples_of_500_steps, store, device).result()
 
     (memory, descriptors, threads, disk), late = samples[100], samples[500]
     assert late[0] - memory < (4 if device == "cpu" else 32) * MIB  # CUDA loads a kernel when a shape first needs it

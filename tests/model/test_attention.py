@@ -74,6 +74,8 @@ def test_no_full_score_matrix_exists_on_the_gpu(case, packed):
         output.sum().backward()
 
     assert torch.cuda.max_memory_allocated() - before < 4 * length * length * 2 / 4  # a quarter of the bf16 scores
+    varlen = case == "window" or (case == "causal" and packed)
+    assert any("varlen_attn" in event.name for event in profile.events()) == varlen
     assert any("flash_attention" in event.name for event in profile.events()) == (case != "softcap")
 
 
