@@ -14,7 +14,7 @@ import torch
 
 from megatrain_tiered.model.attention import BLOCK_SCORES, Documents, Scoring, has_fused_kernel
 from megatrain_tiered.model.block_kernels import GeneralKernel
-from megatrain_tiered.model.fused_attention import FusedKernel, by_token, gradient_of_total
+from megatrain_tiered.model.fused_attention import WIDE_SLICES, FusedKernel, by_token, gradient_of_total
 
 
 class Block(NamedTuple):
@@ -33,8 +33,11 @@ class Block(NamedTuple):
         return self.turned(tensor[:, :, self.keys])
 
 
-def visible_blocks(tokens: slice, bounds: Sequence[int], window: int | None, side: int) -> Iterator[Block]:
-    """Blocks of at most `side` tokens each way. `bounds` has each document's first token, and then the length."""
+def visible_blocks(tokens: slice, bounds: Sequence[int], window: int | None, side: int, wide: int) -> Iterator[Block]:
+    """Blocks of at most `side` tokens each way, or of exactly `wide` keys.
+
+    `bounds` has each document's first token, and then the length.
+    """
     start = tokens.start
     while start < tokens.stop:
         following = bisect_right(bounds, start)
@@ -45,7 +48,10 @@ def visible_blocks(tokens: slice, bounds: Sequence[int], window: int | None, sid
             first = stop - window if slides else first
         queries = slice(start - tokens.start, stop - tokens.start)
         yield Block(queries, slice(start, stop), causal=True)
-        for key in range(first, start, side):
+        rest = start - (start - first) % wide
+        for key in range(first, rest, wide):
+            yield Block(queries, slice(key, key + wide))
+        for key in range(rest, start, side):
             yield Block(queries, slice(key, min(key + side, start)))
         if slides and (edge := stop - start - 1):
             yield Block(slice(queries.start, queries.stop - 1), slice(first - edge, first), causal=True, mirrored=True)
@@ -79,7 +85,8 @@ class BlockAttention:
             most = math.isqrt(BLOCK_SCORES[query.device.type] // (query.shape[0] * query.shape[1]))
             side = min(side, max(16, most - most % 16))
         bounds = [0, *accumulate(documents.lengths)] if documents else [0, tokens.stop]
-        self._blocks = list(visible_blocks(tokens, bounds, scoring.window or None, side))
+        wide = WIDE_SLICES * side if self._fused else side
+        self._blocks = list(visible_blocks(tokens, bounds, scoring.window or None, side, wide))
 
     @torch.no_grad()
     def forward(self, query: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+WIDE_SLICES = 4
+"""A slice takes the keys of so many at once where it can, since each block's result must be merged with the others."""
+
 _aten = torch.ops.aten
 _run_lengths: list[int] = []
 
@@ -40,7 +43,8 @@ def cudnn_only_at(length: int) -> Iterator[None]:
 
 def _on_cudnn(query: Tensor, key: Tensor) -> bool:
     _, _, length, width = query.shape
-    fits = key.shape[2] == length and cudnn_takes(length, width) and length in (_run_lengths or [length])
+    fits = key.shape[2] in (length, WIDE_SLICES * length) and cudnn_takes(length, width)
+    fits &= length in (_run_lengths or [length])
     allowed = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
     return fits and allowed and has_cudnn(query.device)
 

@@ -15,6 +15,7 @@ from megatrain_tiered.data.batches import MicroBatch
 from megatrain_tiered.data.dataset import Dataset, Row
 from megatrain_tiered.engine.compute import Compute
 from megatrain_tiered.engine.kernels import Kernels, compiled_kernels
+from megatrain_tiered.model.fused_attention import WIDE_SLICES
 from megatrain_tiered.model.skeleton import first_line
 from megatrain_tiered.optim.adamw import Segment, Update
 from megatrain_tiered.planning.choices import Shaping, Tried
@@ -33,8 +34,8 @@ def warm_up(compute: Compute, work: Work, shaping: Shaping, dataset: Dataset) ->
 
     rows = [dataset[int(index)] for index in np.argsort(dataset.lengths)[-work.rows :]]
     trials = [rows]
-    if size := shaping.layer_slice_tokens:  # one slice runs whole, and two take all the kernels that a hundred would
-        trials = [[_beginning(row, tokens) for row in rows] for tokens in (size, 2 * size)]
+    if size := shaping.layer_slice_tokens:  # one slice runs whole, and a few take all the kernels that a hundred would
+        trials = [[_beginning(row, slices * size) for row in rows] for slices in (1, WIDE_SLICES + 1)]
     batches = [max(shaping.grouping.split(each), key=lambda batch: batch.input_ids.size) for each in trials]
     if work.options.torch_compile:
         logger.info("Compiling, which can take minutes the first time.")

@@ -41,12 +41,12 @@ def with_cudnn(monkeypatch):
 
 @pytest.mark.parametrize("rows_at_once", [1, 2])
 def test_rows_of_many_lengths_share_the_plans_of_their_slices(tmp_path, monkeypatch, rows_at_once):
-    store, rows = make_store(tmp_path), random_rows(6, 50, 70)
+    store, rows = make_store(tmp_path), random_rows(6, 105, 130)
     with_slices(monkeypatch, 20)
     _, expected = first_gradients(store, rows, micro_batch_size=rows_at_once, output_dir=tmp_path / "flash")
     cudnn = with_cudnn(monkeypatch)
     _, found = first_gradients(store, rows, micro_batch_size=rows_at_once)
-    assert len(cudnn.plans) == 4  # causal and not, forward and backward
+    assert len(cudnn.plans) == 6  # causal, square and wide; forward and backward
     assert relative_error(flat(found), flat(expected)) < 1e-6
 
 

@@ -116,15 +116,15 @@ def test_blocks_cover_each_visible_pair_once_and_no_other(window, lengths):
     distance = torch.arange(30)[:, None] - torch.arange(30)
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     visible = (distance >= 0) & (distance < (window or 30)) & (document[:, None] == document)
-    for slice_tokens, side in ((7, 7), (16, 3), (30, 30)):
+    for slice_tokens, side, wide in ((7, 7, 14), (16, 3, 3), (2, 2, 8), (30, 30, 120)):
         covered = torch.zeros(30, 30)
         for start in range(0, 30, slice_tokens):
             tokens = slice(start, min(30, start + slice_tokens))
-            for block in visible_blocks(tokens, [0, *itertools.accumulate(lengths)], window, side):
+            for block in visible_blocks(tokens, [0, *itertools.accumulate(lengths)], window, side, wide):
                 part = covered[tokens][block.queries, block.keys]
                 ones = torch.ones_like(part)
                 part += ones.triu() if block.mirrored else ones.tril() if block.causal else ones
-                assert 0 < min(part.shape) <= max(part.shape) <= side
+                assert 0 < len(part) <= side and part.shape[1] in (*range(1, side + 1), wide)
                 assert not block.causal or part.shape[0] == part.shape[1]
         assert covered.equal(visible.float())
     assert lengths[1:] or AttentionShape(1, 1, 8, 8, torch.float32, window, True).pairs(30) == visible.sum()
@@ -142,9 +142,9 @@ def test_memory_follows_the_slice_and_not_the_sequence(device, name):
             layer.forward().backward()
         return watch.peak
 
-    short = peak(64, 32)
-    assert peak(160, 32) <= 1.02 * short
-    assert peak(128, 64) >= 1.9 * short
+    short = peak(5 * 32, 32)  # the fewest slices that have a wide block
+    assert peak(9 * 32, 32) <= 1.02 * short
+    assert peak(5 * 64, 64) >= 1.9 * short
 
 
 @pytest.mark.gpu
@@ -153,7 +153,7 @@ def test_a_long_sequence_on_the_gpu_equals_the_unsliced_one_and_never_waits(wind
     config = tiny_config(
         "mistral", hidden_size=896, num_attention_heads=7, num_key_value_heads=1, sliding_window=window
     )
-    layer = Layer(tiny_model(config), lengths=(16385,), dtype=torch.bfloat16, device="cuda").prepare(4096, 8192)
+    layer = Layer(tiny_model(config), lengths=(24577,), dtype=torch.bfloat16, device="cuda").prepare(4096, 8192)
     layer.forward()
     torch.cuda.set_sync_debug_mode("error")
     try:
