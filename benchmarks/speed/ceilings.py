@@ -1,6 +1,7 @@
 """What the machine can do with nothing in its way: its disk and links, and a layer whose weights are on the device."""
 
 import time
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from benchmarks.speed.floor import LayerSeconds
 from benchmarks.speed.peers.common import build_model
 from benchmarks.speed.steps import Result
 from benchmarks.speed.workloads import MICRO_BATCH_TOKENS, Model, Workload
-from megatrain_tiered.model import attention
+from megatrain_tiered.model import attention, experts
+from megatrain_tiered.model.linear import Route, Routing
 from megatrain_tiered.planning.hardware import choose_device, resident_bytes
 from megatrain_tiered.planning.measure import _seconds_each, measure_speeds
 
@@ -40,7 +42,14 @@ def machine(folder: Path, seconds: float) -> Result:
 def layer_alone(trial: Workload, compiles: bool, seconds: float) -> Result:
     """A single long sequence is timed as bare kernels. Anything else as transformers' layer, in its faster mode."""
     device = choose_device("auto")
-    calls = _layer_calls(trial, device) if trial.sequences > 1 else []
+    with closing(Routing()) as routing:
+        calls = _layer_calls(trial, device, routing) if trial.sequences > 1 else []
+        return _timed(trial, calls, device, compiles, seconds)
+
+
+def _timed(
+    trial: Workload, calls: list[tuple[Any, ...]], device: torch.device, compiles: bool, seconds: float
+) -> Result:
     times = {"eager": _layers(calls, trial.tokens, seconds)} if calls else {"kernels": _kernels(trial, device, seconds)}
     result: Result = {"runtime_bytes": resident_bytes()}  # before the compiler, which a run could do without
     if calls and compiles:
@@ -58,13 +67,16 @@ def layer_alone(trial: Workload, compiles: bool, seconds: float) -> Result:
     }
 
 
-def _layer_calls(trial: Workload, device: torch.device) -> list[tuple[Any, ...]]:
+def _layer_calls(trial: Workload, device: torch.device, routing: Routing) -> list[tuple[Any, ...]]:
     """Each layer with the arguments that the model gives it."""
-    # sdpa has no sinks, so the MoE takes the trainer's attention. Its loop over blocks would take minutes to compile.
+    # The MoE takes the trainer's attention, since sdpa has no sinks, and its experts, which are the faster ones.
     transformers.AttentionInterface.register(_UNCOMPILED, torch.compiler.disable(attention.attend))
-    sparse = {"attn_implementation": _UNCOMPILED, "experts_implementation": "grouped_mm"}
+    sparse = {"attn_implementation": _UNCOMPILED, "experts_implementation": experts.GROUPED}
+    experts.register()
     with device:
         model = build_model(trial.model, torch.bfloat16, **(sparse if trial.model.experts else {})).train()
+    grouped = [each for each in model.parameters() if each.ndim == 3]
+    routing.set({each.data_ptr(): Route(torch.zeros_like(each, dtype=torch.float32)) for each in grouped})
     calls: list[tuple[Any, ...]] = []
     hooks = [
         layer.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True)
@@ -102,7 +114,7 @@ def _kernels(trial: Workload, device: torch.device, seconds: float) -> LayerSeco
     forward = _seconds_each(lambda: [x @ weight.T for x, weight, _ in operands], device, seconds) / tokens
     backward = _seconds_each(lambda: [(dy @ weight, dy.T @ x) for x, weight, dy in operands], device, seconds) / tokens
     length = min(trial.length, _LONGEST_ATTENTION)
-    _attention_seconds(trial.model, tokens, device)  # loads the kernels
+    _attention_seconds(trial.model, length, device)  # loads the kernels, and cuDNN makes its plans
     attending = [each * trial.length / length**2 for each in _attention_seconds(trial.model, length, device)]
     return LayerSeconds(forward + attending[0], forward + backward + attending[1])
 

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-5, 0.01, 1.0
-MICRO_BATCH_TOKENS = 16384  # for which a layer is timed alone
+MICRO_BATCH_TOKENS, EXPERT_MICRO_BATCH_TOKENS = (
+    16384,
+    65536,
+)  # for which a layer is timed alone, as `train` would run it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +121,8 @@ class Workload:
 
     def trial(self) -> "Workload":
         """What is timed alone. Workloads that differ only in depth, vocabulary or batch share it."""
-        sequences = max(1, min(self.sequences, MICRO_BATCH_TOKENS // self.length))
+        tokens = EXPERT_MICRO_BATCH_TOKENS if self.model.experts else MICRO_BATCH_TOKENS
+        sequences = max(1, min(self.sequences, tokens // self.length))
         model = replace(self.model, layers=2 if self.model.window else 1, vocabulary=256)
         return Workload("trial", model, sequences, self.length)
 
@@ -145,7 +149,7 @@ _WORKLOADS = [
     Workload("7b", _7B, 16),
     Workload("72b", _72B, 512, short_warm_up=True),
     Workload("123b", _123B, 512, short_warm_up=True),
-    Workload("gpt-oss", _GPT_OSS, 512, short_warm_up=True),
+    Workload("gpt-oss", _GPT_OSS, 1024, short_warm_up=True),
     Workload("512k", _LONG, 1, 1 << 19, short_warm_up=True),
     Workload("1m", _LONG, 1, 1 << 20, short_warm_up=True),
 ]

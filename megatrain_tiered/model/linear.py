@@ -23,6 +23,10 @@ class Route(NamedTuple):
 _routes: dict[int, Route] = {}
 
 
+def route_of(weight: Tensor) -> Route | None:
+    return _routes.get(weight.data_ptr())
+
+
 class Routing:
     """The routes of one user. A weight without a route behaves as in plain PyTorch."""
 
@@ -50,8 +54,7 @@ def reroute(model: torch.nn.Module) -> None:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    route = _routes.get(weight.data_ptr())
-    if route is not None and route.fill is not None:
+    if (route := route_of(weight)) and route.fill is not None:
         return inputs.new_full((len(inputs), len(weight)), route.fill)
     return linear(inputs, weight, bias)
 
@@ -123,7 +126,7 @@ class _Lookup(torch.autograd.Function):
 
 class Embedding(torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.requires_grad and (route := _routes.get(self.weight.data_ptr())):
+        if self.weight.requires_grad and (route := route_of(self.weight)):
             return _Lookup.apply(input, self.weight, self.padding_idx, route)
         return super().forward(input)
 

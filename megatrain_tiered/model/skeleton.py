@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from megatrain_tiered.errors import ModelError
 from megatrain_tiered.model import attention as attention_module
+from megatrain_tiered.model import experts
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LIMITS = {  # by the name of a config's entry; far above any real model
@@ -73,6 +74,7 @@ def auto_class(config: Any) -> Any:
 
 def build_skeleton(config: Any, dtype: torch.dtype, *, attention: str, trust_remote_code: bool = False) -> Any:
     attention_module.register()
+    experts.register()
     config = copy.deepcopy(config)
     for each in (config, config.get_text_config()):
         for key in ("use_cache", "output_router_logits", "output_hidden_states", "output_attentions"):
@@ -80,11 +82,12 @@ def build_skeleton(config: Any, dtype: torch.dtype, *, attention: str, trust_rem
                 setattr(each, key, False)
         each.return_dict = True
     builder = auto_class(config)
+    kernels = {"attn_implementation": attention}
+    if config.model_type in experts.GROUPED_TYPES:
+        kernels["experts_implementation"] = experts.GROUPED
     try:
         with torch.device("meta"):
-            model = builder.from_config(
-                config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
-            )
+            model = builder.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **kernels)
     except Exception as error:
         raise ModelError(f"transformers cannot build this {config.model_type} model: {first_line(error)}.") from error
 

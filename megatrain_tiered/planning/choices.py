@@ -28,6 +28,9 @@ from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
 from megatrain_tiered.store.backends import IO_THREADS
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # enough for the matrix kernels to reach their speed
+_EXPERT_TOKENS = 2048  # for each expert of a micro-batch on a GPU. With fewer, its products wait for its weights
+_LARGER = (4, 2)  # times the usual micro-batch, for the sake of that
+_LARGER_GPU_SHARE = 0.25  # the most that this may take
 _SMALLEST_SLICE_TOKENS = 1024
 _LOGITS_PER_TOKEN = {"cpu": 1 << 13, "cuda": 1 << 14}  # of a micro-batch, so the head needs about what a layer does
 _FEWEST_LOGITS = 1 << 24
@@ -129,6 +132,10 @@ def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
         if tokens <= longest and not (tokens >= 2 * _SMALLEST_SLICE_TOKENS and work.attention):
             break
         shaping = best(tokens := max(tokens // 2, longest if tokens > longest else 0))
+    if room.on_gpu and longest <= tokens == most and not (sequences or earlier.get("micro_batch_tokens")):
+        useful = (times * most for times in _LARGER if times * most * work.footprint.expert_share <= _EXPERT_TOKENS)
+        limit = shaping.device_bytes + _LARGER_GPU_SHARE * room.gpu_bytes
+        shaping = next((s for s in map(best, useful) if s.device_bytes <= limit and _fits(work, room, s)), shaping)
     if room.on_gpu and shaping.sizes.nbytes > room.gpu_bytes:
         raise BudgetError(
             f"This run needs about {format_size(shaping.device_bytes)} on the GPU, but --gpu-memory and the free "

@@ -29,7 +29,6 @@ _SCORE_BYTES = 48  # moved in forward for each score that no fused kernel takes 
 _ATTENTION_BACKWARD = 2.5  # times its forward
 _EXPERT_EFFICIENCY = 0.7  # of grouped products, against one large one
 _CPU_EFFICIENCY = 0.7  # of a step, against trials that reuse their tensors
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class Pass(NamedTuple):
@@ -55,20 +54,17 @@ class Architecture:
     """What the times depend on, besides the `Work`."""
 
     attention: Sequence[AttentionShape | None]  # of each layer
-    expert_share: float  # of a layer's experts, that each token visits
 
     @classmethod
     def of(cls, work: Work, config: Any, dtype: torch.dtype, *, fusable: bool) -> "Architecture":
         text, layers = config.get_text_config(), len(work.plans) - 2
-        experts = next(filter(None, (getattr(text, key, None) for key in _EXPERT_COUNTS)), 1)
-        share = min(1.0, (getattr(text, "num_experts_per_tok", None) or experts) / experts)
         if work.attention:
-            return cls(work.attention, share)
+            return cls(work.attention)
         heads = getattr(text, "num_attention_heads", None) or 0
         width = getattr(text, "head_dim", None) or text.hidden_size // max(1, heads)
         shape = AttentionShape(heads, heads, width, width, dtype, None, fusable)
         kinds = getattr(text, "layer_types", None) or ["full_attention"] * layers
-        return cls([shape if kind in ("full_attention", "sliding_attention") else None for kind in kinds], share)
+        return cls([shape if kind in ("full_attention", "sliding_attention") else None for kind in kinds])
 
 
 class Costs:
@@ -92,7 +88,7 @@ class Costs:
         self.passes = [[self._embedding(batch) for batch in micro_batches]]
         for plan, shape in zip(work.plans[1:-1], architecture.attention, strict=False):
             sinks = any("sink" in tensor.name for tensor in plan.unit.tensors)
-            kind = _products(plan, work.footprint.needless, architecture.expert_share), shape, sinks
+            kind = _products(plan, work.footprint.needless, work.footprint.expert_share), shape, sinks
             if kind not in kinds:
                 kinds[kind] = [self._layer(*kind, batch) for batch in micro_batches]
             self.passes.append(kinds[kind])

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from megatrain_tiered.model.attention import BLOCK_SCORES, flash_takes
+from megatrain_tiered.model.experts import is_grouped, visited_share
 from megatrain_tiered.model.layer_shapes import AttentionShape
 from megatrain_tiered.model.linear import Embedding, Linear, Route, Routing
 from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
@@ -61,6 +62,7 @@ class Footprint:
     logit_bytes: dict[bool, int]
     hidden_bytes: int
     vocabulary: int
+    expert_share: float  # of a layer's experts, that each token visits
     heads_in_blocks: int  # 0 if a fused kernel does all the attention
     block_scores: int
     needless: frozenset[str]  # the weights whose product backward does not need
@@ -150,16 +152,27 @@ def measure_footprint(
     def around_products(index: int, hidden: torch.Tensor, call: LayerCall) -> _Growth:
         """A compiled layer keeps the inputs and results of its products, and recomputes what lies between them."""
         seen: list[torch.Tensor] = []
+        widths: list[int] = []  # the same, of the experts that a token visits
+
+        def note_experts(module: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+            widths.extend(args[1].shape[1] * sum(each.shape[1:]) for each in module.parameters() if each.ndim == 3)
+
         with ExitStack() as hooks:
             for module in staged.layers[index].modules():
                 if isinstance(module, Linear):
                     hooks.enter_context(module.register_forward_hook(lambda _, args, out: seen.extend([args[0], out])))
+                elif is_grouped(module):
+                    hooks.enter_context(module.register_forward_pre_hook(note_experts))
             saved_by(index, hidden, call)
-        return _Growth(distinct_bytes(seen[:-1]) / hidden.shape[1], 0)
+        kept = seen if widths else seen[:-1]  # a dense layer's last result goes to the output
+        return _Growth(distinct_bytes(kept) / hidden.shape[1] + sum(widths) * dtype.itemsize, 0)
 
-    def is_dense(plan: UnitPlan) -> bool:
-        matrices = [tensor.name for tensor in plan.unit.tensors if len(tensor.shape) > 1]
-        return all(isinstance(staged.module_of(name), Linear) for name in matrices)
+    def is_products(index: int) -> bool:
+        """Whether the layer's matrices are all those of linear modules, or of grouped experts and their router."""
+        mixtures = (each for each in staged.layers[index].modules() if any(map(is_grouped, each.children())))
+        inside = {part for each in mixtures for part in each.modules()}
+        owners = [staged.module_of(tensor.name) for tensor in layers[index].unit.tensors if len(tensor.shape) > 1]
+        return all(isinstance(owner, Linear) or owner in inside for owner in owners)
 
     layers = plans[1:-1]
     kinds = {plan.kind: index for index, plan in enumerate(layers)}
@@ -176,17 +189,18 @@ def measure_footprint(
             for index, sizes in saved.items():
                 sizes.insert(0, distinct_bytes(saved_by(index, hidden, calls[index])))
         needless = {kind: needless_product(index, hidden, calls[index]) for kind, index in kinds.items()}
-        around = {index: around_products(index, hidden, calls[index]) for index in saved if is_dense(layers[index])}
+        around = {index: around_products(index, hidden, calls[index]) for index in saved if is_products(index)}
     growths = {index: _Growth.fit(tokens, *sizes) for index, sizes in saved.items()}
 
     def gradient_bytes(plan: UnitPlan) -> list[int]:
-        """Of the gradients that exist on their own. Those of products do only in bf16 on the CPU."""
+        """Of the gradients that exist on their own. Those of linear modules do only in bf16 on the CPU."""
         direct = Embedding if device == "cpu" and dtype != torch.float32 else Embedding | Linear
-        return [0] + [
-            dtype.itemsize * tensor.elements
-            for tensor in plan.unit.tensors
-            if not all(isinstance(staged.module_of(name), direct) for name in (tensor.name, *tensor.aliases))
-        ]
+        grouped, others = [0], [0]
+        for tensor in plan.unit.tensors:
+            if not all(isinstance(staged.module_of(name), direct) for name in (tensor.name, *tensor.aliases)):
+                sizes = grouped if is_grouped(staged.module_of(tensor.name)) else others
+                sizes.append(dtype.itemsize * tensor.elements)
+        return [max(grouped), *others]  # the experts add each to its total before they make the next
 
     gradients = [gradient_bytes(layers[index]) for index in saved]
     copies = 2 if device == "cpu" else 1  # there, adding one to its fp32 total makes a copy
@@ -206,6 +220,7 @@ def measure_footprint(
         logit_bytes={compiled: nbytes + softcap_bytes for compiled, nbytes in _LOGIT_BYTES.items()},
         hidden_bytes=staged.width * dtype.itemsize,
         vocabulary=config.vocab_size,
+        expert_share=visited_share(config),
         heads_in_blocks=config.num_attention_heads if special else 0,
         block_scores=BLOCK_SCORES[device],
         needless=frozenset(

@@ -1,0 +1,125 @@
+"""A layer's experts as two grouped products, registered with transformers.
+
+It computes what transformers' `grouped_mm` does. But there, backward scatters the gradients of tokens and biases with
+one addition at a time in the compute dtype, which the compiler makes atomic: in no fixed order, and in bf16 too coarse
+for the thousands of rows that share a bias. Here backward only gathers and multiplies, so it sums in fp32.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from megatrain_tiered.model.linear import route_of
+
+GROUPED = "megatrain_tiered"
+GROUPED_TYPES = frozenset({"deepseek_v3", "gpt_oss", "mixtral", "qwen3_moe", "qwen3_next"})
+"""The tests compare these with transformers. The experts of another may have parts that `run_experts` lacks."""
+
+_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def register() -> None:
+    ALL_EXPERTS_FUNCTIONS.register(GROUPED, run_experts)
+
+
+def is_grouped(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") and getattr(module.config, "_experts_implementation", None) == GROUPED
+
+
+def visited_share(config: Any) -> float:
+    """Of a layer's experts, by each token. It is 1 for a dense model."""
+    text = config.get_text_config()
+    count = next(filter(None, (getattr(text, key, None) for key in _COUNTS)), 1)
+    return min(1.0, (getattr(text, "num_experts_per_tok", None) or count) / count)
+
+
+def run_experts(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """`chosen` and `shares` have a column for each of a token's experts. Each choice becomes a row."""
+    experts, choices = chosen.flatten().sort(stable=True)
+    rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=hidden.device))
+    numbers = torch.arange(module.num_experts, device=hidden.device)
+    ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+
+    def project(inputs: Tensor, name: str) -> Tensor:
+        weight = getattr(module, name)
+        if torch.compiler.is_compiling() or route_of(weight):
+            result = _Product.apply(inputs, weight, ends, module.is_transposed)
+        else:
+            result = grouped_mm(inputs, weight if module.is_transposed else weight.mT, offs=ends)
+        return result + _Biases.apply(getattr(module, f"{name}_bias"), experts) if module.has_bias else result
+
+    inputs = _Gather.apply(hidden, choices // chosen.shape[1], rows.view(chosen.shape))
+    outputs = _Gather.apply(project(module._apply_gate(project(inputs, "gate_up_proj")), "down_proj"), rows, choices)
+    return (outputs.view(*chosen.shape, -1) * shares[..., None]).sum(dim=1).to(hidden.dtype)
+
+
+class _Gather(torch.autograd.Function):
+    """`source[index]`, where `uses` has the place of each row of `source` in the result, or a row of such places."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor, uses: Tensor) -> Tensor:
+        ctx.save_for_backward(uses)
+        return source[index]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (uses,) = ctx.saved_tensors
+        return gradient[uses].sum(dim=1) if uses.ndim == 2 else gradient[uses], None, None
+
+
+class _Biases(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, biases: Tensor, experts: Tensor) -> Tensor:
+        ctx.save_for_backward(experts)
+        ctx.count = len(biases)
+        return biases[experts]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (experts,) = ctx.saved_tensors
+        members = experts[:, None] == torch.arange(ctx.count, device=experts.device)
+        return members.to(gradient.dtype).T @ gradient, None
+
+
+def _empty_product(inputs: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    return inputs.new_empty(inputs.shape[0], weight.shape[2 if transposed else 1])
+
+
+def _product(inputs: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    """The rows up to `ends[n]` go to expert n. A `transposed` weight is (experts, inputs, outputs)."""
+    if (route := route_of(weight)) and route.fill is not None:
+        return _empty_product(inputs, weight, ends, transposed).fill_(route.fill)
+    return grouped_mm(inputs, weight if transposed else weight.mT, offs=ends)
+
+
+def _product_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    route = route_of(weight)
+    assert route
+    if route.total is not None:
+        left, right = (inputs, gradient) if transposed else (gradient, inputs)
+        route.total.add_(grouped_mm(left.T, right, offs=ends))
+    return grouped_mm(gradient, weight.mT if transposed else weight, offs=ends)
+
+
+# As operators, the two are opaque to the compiler, which takes grouped products in bf16 alone.
+_product_operator = torch.library.custom_op("megatrain_tiered::experts", _product, mutates_args=())
+_backward_operator = torch.library.custom_op("megatrain_tiered::experts_backward", _product_backward, mutates_args=())
+_product_operator.register_fake(_empty_product)
+_backward_operator.register_fake(lambda gradient, inputs, *others: inputs.new_empty(inputs.shape))
+
+
+class _Product(torch.autograd.Function):
+    """The weight's gradient goes to the total of its route."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+        ctx.save_for_backward(inputs, weight, ends)
+        ctx.transposed = transposed
+        return _product_operator(inputs, weight, ends, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _backward_operator(gradient.contiguous(), *ctx.saved_tensors, ctx.transposed), None, None, None
