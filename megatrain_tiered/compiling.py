@@ -21,6 +21,7 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     inductor.compile_threads = 1  # each worker would take hundreds of MiB from --host-memory
     # Choosing among reductions by their timing would make the rounding differ from one start to the next.
     inner = torch.compile(function, dynamic=True, options={"deterministic": True})
-    # Sizes that happen to be equal at first must not be taken for the same size.
-    settings = dynamo.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    return settings[0](settings[1](inner))
+    # Sizes that happen to be equal at first must not be taken for the same size. And a model's floats are constants:
+    # as variables they can take a kernel on the CPU, for which the compiler first spends a minute on finding its tools.
+    limits = dynamo.patch(recompile_limit=_MOST_VARIANTS, specialize_float=True)  # type: ignore[attr-defined]
+    return limits(shapes.patch(use_duck_shape=False)(inner))  # type: ignore[attr-defined]

@@ -79,7 +79,7 @@ def _case(name: str, system: str, workload: str, **settings: Any) -> Case:
 def _ours(name: str, workload: str, host_gib: float, gpu_gib: float | None = None, **options: Any) -> Case:
     caps = {"host_memory": int(host_gib * GIB)} | ({"gpu_memory": int(gpu_gib * GIB)} if gpu_gib else {})
     # Where the disk sets the pace, the memory that the compiler may take does more as cache.
-    return _case(name, OURS, workload, **caps, torch_compile=host_gib >= 32, **options)
+    return _case(name, OURS, workload, **caps | {"torch_compile": host_gib >= 32} | options)
 
 
 def _wide(name: str, workload: str, cached: float) -> Case:
@@ -111,8 +111,7 @@ _CASES = [
     _wide("moe-width", "gpt-oss", 0.75),
     _wide("moe-width-in-ram", "gpt-oss", 1.05),
     _ours("whole-7b", "7b", 64, 24),
-    _ours("long-512k", "512k", 64),
-    _ours("long-1m", "1m", 64),
+    *(_ours(f"long-{each}", each, 64, torch_compile=False) for each in ("512k", "1m")),  # slices are not compiled
     _ours("small-gpu", "14b-full-vocabulary", 64, 8.5),
 ]
 CASES = {case.name: case for case in _CASES}

@@ -16,9 +16,10 @@ from benchmarks.speed.peers.common import build_model
 from benchmarks.speed.steps import Result
 from benchmarks.speed.workloads import MICRO_BATCH_TOKENS, Model, Workload
 from megatrain_tiered.model import attention, experts
+from megatrain_tiered.model.fused_attention import WIDE_SLICES, FusedKernel
 from megatrain_tiered.model.linear import Route, Routing
 from megatrain_tiered.planning.hardware import choose_device, resident_bytes
-from megatrain_tiered.planning.measure import _seconds_each, measure_speeds
+from megatrain_tiered.planning.measure import _seconds_each, gds_bytes_per_second, measure_speeds
 
 _UNCOMPILED = "megatrain_tiered_uncompiled"
 _LONGEST_ATTENTION = 1 << 19  # beyond it, the time is scaled by the square of the length
@@ -37,6 +38,10 @@ def machine(folder: Path, seconds: float) -> Result:
         "transformers": transformers.__version__,
         "speeds": asdict(measure_speeds([folder], device, torch.bfloat16, seconds=seconds)),
     }
+
+
+def disk_through_gds(folder: Path, seconds: float) -> Result:
+    return {"gds_bytes_per_second": gds_bytes_per_second([folder], choose_device("auto"), seconds=seconds)}
 
 
 def layer_alone(trial: Workload, compiles: bool, seconds: float) -> Result:
@@ -115,7 +120,9 @@ def _kernels(trial: Workload, device: torch.device, seconds: float) -> LayerSeco
     backward = _seconds_each(lambda: [(dy @ weight, dy.T @ x) for x, weight, dy in operands], device, seconds) / tokens
     length = min(trial.length, _LONGEST_ATTENTION)
     _attention_seconds(trial.model, length, device)  # loads the kernels, and cuDNN makes its plans
-    attending = [each * trial.length / length**2 for each in _attention_seconds(trial.model, length, device)]
+    whole = [each / (length**2 / 2) for each in _attention_seconds(trial.model, length, device)]
+    in_blocks = _pair_seconds(trial.model, tokens, device, seconds)
+    attending = [min(each) * trial.length / 2 for each in zip(whole, in_blocks, strict=True)]
     return LayerSeconds(forward + attending[0], forward + backward + attending[1])
 
 
@@ -132,6 +139,18 @@ def _attention_seconds(model: Model, length: int, device: torch.device) -> tuple
     middle = _now(device)
     output.backward(gradient)
     return (middle - start) * model.kv_heads, (_now(device) - middle) * model.kv_heads
+
+
+def _pair_seconds(model: Model, tokens: int, device: torch.device, seconds: float) -> tuple[float, float]:
+    """Forward and backward, for a query and a key. The kernel can be faster on one block than on a whole sequence."""
+    keys, kernel = WIDE_SLICES * tokens, FusedKernel(model.head_width**-0.5, causal=False)
+    gradient, *inputs = (
+        torch.randn(1, length, heads, model.head_width, device=device, dtype=torch.bfloat16).transpose(1, 2)
+        for length, heads in [(tokens, model.heads)] * 2 + [(keys, model.kv_heads)] * 2
+    )
+    passes = partial(kernel.forward, *inputs), partial(kernel.backward, gradient, *inputs, *kernel.forward(*inputs))
+    forward, backward = (_seconds_each(each, device, seconds) / (tokens * keys) for each in passes)
+    return forward, backward
 
 
 def _now(device: torch.device) -> float:

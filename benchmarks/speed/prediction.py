@@ -15,6 +15,8 @@ from megatrain_tiered.planning.gpus import find_gpu
 PREDICTED = {"step_seconds": "step_seconds", "host_bytes": "peak_host_bytes", "gpu_bytes": "peak_gpu_bytes"}
 """The planner's figures, and the measured ones that they predict."""
 
+_GDS = "gds_bytes_per_second"
+
 
 def is_described(machine: Result) -> bool:
     """Whether `plan` knows the GPU by name. It then needs no trials, so it can run beside a case, or elsewhere."""
@@ -22,19 +24,17 @@ def is_described(machine: Result) -> bool:
 
 
 def with_disk(machine: Result, result: Result) -> Result:
-    """The machine with the disk's speed that was measured for this result, if one was."""
-    key = "disk_bytes_per_second"
-    return (
-        machine | {"speeds": machine["speeds"] | {key: result[key]}}
-        if key in result and "speeds" in machine
-        else machine
-    )
+    """The machine with the disk's speeds that were measured for this result, if any were."""
+    if "speeds" not in machine:
+        return machine
+    disk, gds = ({key: result[key]} if key in result else {} for key in ("disk_bytes_per_second", _GDS))
+    return machine | gds | {"speeds": machine["speeds"] | disk}
 
 
 def predict(case: Case, source: Path, machine: Result) -> Result:
     try:
         options = {"host_memory": machine["host_bytes"]} | train_options(case)
-        disk, gpu = machine["speeds"]["disk_bytes_per_second"], find_gpu(machine["device"])
+        disk, gpu = machine.get(_GDS, machine["speeds"]["disk_bytes_per_second"]), find_gpu(machine["device"])
         plan = mt.plan(source, disk_bandwidth=disk, gpu_model=gpu and gpu.name, **options)
     except Exception as error:  # the measurement is worth having without it
         return {"error": f"{type(error).__name__}: {error}"}

@@ -118,7 +118,7 @@ class Runner:
         start, store = time.monotonic(), self._scratch / "store"
         self._log.write(f"\n== {case.name} {case.tuning}\n")
         # A drive's speed drifts, so a case that waits for it is held to what it does just then.
-        disk = self._disk_now() if case.needs_disk else {}
+        disk = self._disk_now(case) if case.needs_disk else {}
         machine = prediction.with_disk(self._machine, disk)
         with TemporaryDirectory(dir=self._scratch) as name, closing(self._take_worker(another=not last)) as worker:
             trace = Path(name, "trace.json")
@@ -135,8 +135,13 @@ class Runner:
             result |= disk | self._figures(case, result, machine, plan)
         return result | {"wall_seconds": time.monotonic() - start}
 
-    def _disk_now(self) -> Result:
-        return {"disk_bytes_per_second": disk_bytes_per_second([self._scratch], seconds=2 * self._trial_seconds)}
+    def _disk_now(self, case: Case) -> Result:
+        found, seconds = {}, 2 * self._trial_seconds
+        if case.settings.get("io") == "gds":  # in a process of its own, since it needs the GPU
+            with closing(self._take_worker(another=True)) as worker:
+                found = self._result(worker.start("ceilings:disk_through_gds", self._scratch, seconds))
+            found.pop("error", None)  # the case meets it too
+        return found | {"disk_bytes_per_second": disk_bytes_per_second([self._scratch], seconds=seconds)}
 
     def _figures(self, case: Case, result: Result, machine: Result, plan: Result) -> Result:
         found, layer = figures.against_budgets(case, result), self._layers.get(case.workload.trial(), {})

@@ -68,6 +68,14 @@ def disk_bytes_per_second(
     return disk_speeds(folders, backend, seconds=seconds, memory_bytes=memory_bytes).bytes_per_second
 
 
+def gds_bytes_per_second(
+    folders: Sequence[Path], device: torch.device, *, seconds: float = 1.0, memory_bytes: int = GIB
+) -> float:
+    """In the mode that `--io gds` would run in."""
+    backend = choose_backend("gds", folders, device)
+    return disk_speeds(folders, backend, seconds=seconds, memory_bytes=memory_bytes, device=device).bytes_per_second
+
+
 def disk_speeds(
     folders: Sequence[Path],
     backend: Backend | None = None,

@@ -16,6 +16,7 @@ from megatrain_tiered.planning.disk import nearest_folder
 from megatrain_tiered.planning.gpus import GpuModel, find_gpu, gpu_named
 from megatrain_tiered.planning.speeds import Speeds
 from megatrain_tiered.quantities import GIB, MIB, parse_size
+from megatrain_tiered.store.gpudirect import obstacle_to_kvikio
 
 _TRIAL_SECONDS = 0.3
 _MOST_GPUS = 1024
@@ -71,7 +72,8 @@ class Target:
         on_gpu = bool(gpu) or device.type == "cuda"
         runtime_bytes = _GPU_RUNTIME_BYTES if on_gpu else hardware.resident_bytes()
         usable_bytes = (described.elsewhere and options.host_memory) or hardware.usable_host_bytes()
-        disk = (described.disk_bytes_per_second or _measure_disk(folders)) / ranks
+        through_gds = options.io == "gds" and not (gpu or obstacle_to_kvikio(device))
+        disk = (described.disk_bytes_per_second or _measure_disk(folders, device if through_gds else None)) / ranks
         if gpu:
             name, gpu_bytes, speeds = gpu.name, gpu.usable_bytes, gpu.speeds(dtype_name, disk)
         else:
@@ -100,9 +102,11 @@ def _bandwidth(value: str | float) -> int:
     return rate
 
 
-def _measure_disk(folders: Sequence[Path]) -> float:
+def _measure_disk(folders: Sequence[Path], gds_device: torch.device | None) -> float:
     try:
         existing = list(dict.fromkeys(map(nearest_folder, folders)))
+        if gds_device:
+            return measure.gds_bytes_per_second(existing, gds_device, seconds=2 * _TRIAL_SECONDS)
         return measure.disk_bytes_per_second(existing, seconds=2 * _TRIAL_SECONDS, memory_bytes=128 * MIB)
     except StoreError as error:
         raise StoreError(f"{error} To plan without measuring the disk, pass --disk-bandwidth.") from error

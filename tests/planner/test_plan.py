@@ -28,6 +28,7 @@ from megatrain_tiered.planning.gpus import find_gpu
 from megatrain_tiered.planning.target import Description
 from megatrain_tiered.planning.work import study
 from megatrain_tiered.quantities import parse_size
+from tests.fake_kvikio import fake_kvikio
 from tests.support import make_store, metrics_of, random_rows, run_cli, tiny_config, tiny_model, write_jsonl
 
 REFERENCE = {
@@ -169,6 +170,15 @@ def test_a_typical_step_has_the_tokens_of_an_average_one(tmp_path):
     plan = mt.plan(tmp_path, rows, **H200, num_train_epochs=2)
     assert plan["total_steps"] == 50
     assert plan["tokens"] == pytest.approx(sum(len(row["input_ids"]) for row in rows) / 25, rel=0.02)
+
+
+def test_with_gds_the_disk_is_measured_through_kvikio(tmp_path):
+    store, opened = make_store(tmp_path), []
+    with fake_kvikio() as kvikio:
+        real, kvikio.CuFile = kvikio.CuFile, lambda *arguments: opened.append(arguments) or real(*arguments)
+        mt.plan(store, device="cpu", batch_size=2)
+        assert not opened
+        assert mt.plan(store, device="cpu", batch_size=2, io="gds")["disk_bytes_per_second"] > 0 and opened
 
 
 def test_only_this_machine_is_held_to_its_free_space(tmp_path, monkeypatch):
