@@ -167,9 +167,10 @@ class Scheduler:
         operations = list(self._load(0, update))
         for stage in range(self.head):
             action = Action.HOLD if stage >= self.head - held else Action.FORWARD
-            transfers = saves.get(stage, []) + self._load(stage + 1, update)
-            for micro_batch, share in enumerate(_deal(transfers, count)):
-                operations += [Operation(action, stage, micro_batch=micro_batch), *share]
+            # Dealt apart, since the disk and PCIe would be idle for as long as saves to the GPU's tier go first.
+            shares = zip(_deal(saves.get(stage, []), count), _deal(self._load(stage + 1, update), count), strict=True)
+            for micro_batch, (saving, loading) in enumerate(shares):
+                operations += [Operation(action, stage, micro_batch=micro_batch), *saving, *loading]
         return operations + [Operation(Action.HEAD, self.head, micro_batch=index) for index in range(count)]
 
     def _load(self, stage: int, update: bool) -> list[Operation]:

@@ -7,7 +7,7 @@ from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.cache.simulation import steady_traffic
 from megatrain_tiered.quantities import KIB, ceil_div
 from megatrain_tiered.report.metrics import read_json
-from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Action, Scheduler, UnitShape
 from tests.support import make_store, metrics_of, random_rows, tiny_config, tiny_model
 
 CHUNK, WIDTH, LAYERS, BATCH, LENGTH = 64 * KIB, 256, 4, 4, 8
@@ -85,3 +85,11 @@ def test_reported_bytes_agree_with_the_kernel(store, tmp_path, counters):
     found = mt.stats(tmp_path / "run")
     assert found["disk_read_bytes"] + found["checkpoint_read_bytes"] == pytest.approx(read, rel=0.01)
     assert found["disk_write_bytes"] + found["checkpoint_write_bytes"] == pytest.approx(written, rel=0.03)
+
+
+def test_the_next_layer_starts_to_load_with_the_first_micro_batch_however_much_is_saved():
+    units = [UnitShape(f"unit-{number}", 8 * 4096, ((0, 8 * 4096),)) for number in range(4)]
+    step = Scheduler(units, chunk_bytes=8192, item_bytes=2, tied=False).step([50 * 8192] * 4, update=True)
+    starts = [place for place, each in enumerate(step) if (each.action, each.stage) == (Action.FORWARD, 1)]
+    between = [each.action for each in step[starts[0] : starts[1]]]
+    assert (between.count(Action.SAVE), between.count(Action.UPDATE)) == (50, 2)
