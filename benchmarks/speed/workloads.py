@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-5, 0.01, 1.0
-MICRO_BATCH_TOKENS, EXPERT_MICRO_BATCH_TOKENS = (
-    16384,
-    65536,
-)  # for which a layer is timed alone, as `train` would run it
+MICRO_BATCH_TOKENS = 16384  # for which a layer is timed alone, as `train` runs it on an H200
+EXPERT_MICRO_BATCH_TOKENS = 65536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +147,7 @@ _WORKLOADS = [
     Workload("7b", _7B, 16),
     Workload("72b", _72B, 512, short_warm_up=True),
     Workload("123b", _123B, 512, short_warm_up=True),
-    Workload("gpt-oss", _GPT_OSS, 1024, short_warm_up=True),
+    Workload("gpt-oss", _GPT_OSS, 2048, short_warm_up=True),
     Workload("512k", _LONG, 1, 1 << 19, short_warm_up=True),
     Workload("1m", _LONG, 1, 1 << 20, short_warm_up=True),
 ]

@@ -2,7 +2,7 @@
 
 It computes what transformers' `grouped_mm` does. But there, backward scatters the gradients of tokens and biases with
 one addition at a time in the compute dtype, which the compiler makes atomic: in no fixed order, and in bf16 too coarse
-for the thousands of rows that share a bias. Here backward only gathers and multiplies, so it sums in fp32.
+for the thousands of rows that share a bias. Here backward only gathers and multiplies, and rounds each sum once.
 """
 
 from typing import Any
@@ -18,11 +18,21 @@ GROUPED = "megatrain_tiered"
 GROUPED_TYPES = frozenset({"deepseek_v3", "gpt_oss", "mixtral", "qwen3_moe", "qwen3_next"})
 """The tests compare these with transformers. The experts of another may have parts that `run_experts` lacks."""
 
+_LOOP = "eager"  # transformers' name for one expert after the other
+_ROW_ALIGNMENT = 16  # in bytes, which a grouped product insists on
 _COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register(GROUPED, run_experts)
+
+
+def implementation(config: Any, dtype: torch.dtype) -> str | None:
+    """For transformers' `experts_implementation`. None leaves the choice to it."""
+    if config.model_type not in GROUPED_TYPES or config._experts_implementation == _LOOP:
+        return None
+    widths = config.hidden_size, getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+    return _LOOP if any(width * dtype.itemsize % _ROW_ALIGNMENT for width in widths) else GROUPED
 
 
 def is_grouped(module: torch.nn.Module) -> bool:
@@ -45,10 +55,8 @@ def run_experts(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> 
 
     def project(inputs: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
-        if torch.compiler.is_compiling() or route_of(weight):
-            result = _Product.apply(inputs, weight, ends, module.is_transposed)
-        else:
-            result = grouped_mm(inputs, weight if module.is_transposed else weight.mT, offs=ends)
+        multiply = _Product.apply if torch.compiler.is_compiling() or route_of(weight) else _product
+        result = multiply(inputs, weight, ends, module.is_transposed)
         return result + _Biases.apply(getattr(module, f"{name}_bias"), experts) if module.has_bias else result
 
     inputs = _Gather.apply(hidden, choices // chosen.shape[1], rows.view(chosen.shape))

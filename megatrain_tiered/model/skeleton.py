@@ -83,8 +83,8 @@ def build_skeleton(config: Any, dtype: torch.dtype, *, attention: str, trust_rem
         each.return_dict = True
     builder = auto_class(config)
     kernels = {"attn_implementation": attention}
-    if config.model_type in experts.GROUPED_TYPES:
-        kernels["experts_implementation"] = experts.GROUPED
+    if chosen := experts.implementation(config, dtype):
+        kernels["experts_implementation"] = chosen
     try:
         with torch.device("meta"):
             model = builder.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **kernels)

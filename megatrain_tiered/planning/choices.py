@@ -28,9 +28,8 @@ from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS, Scheduler
 from megatrain_tiered.store.backends import IO_THREADS
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # enough for the matrix kernels to reach their speed
-_EXPERT_TOKENS = 2048  # for each expert of a micro-batch on a GPU. With fewer, its products wait for its weights
-_LARGER = (4, 2)  # times the usual micro-batch, for the sake of that
-_LARGER_GPU_SHARE = 0.25  # the most that this may take
+_EXPERT_TOKENS = 2048  # of a micro-batch, for each expert on a GPU. With fewer, its products wait for its weights
+_EXPERT_FACTORS = (4, 2)  # by which a micro-batch may grow for that
 _SMALLEST_SLICE_TOKENS = 1024
 _LOGITS_PER_TOKEN = {"cpu": 1 << 13, "cuda": 1 << 14}  # of a micro-batch, so the head needs about what a layer does
 _FEWEST_LOGITS = 1 << 24
@@ -108,10 +107,12 @@ def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
     """`earlier` is the `rounding` of the run being resumed. Raises BudgetError if the buffers alone are too large."""
     options, longest, most = work.options, work.longest, MICRO_BATCH_TOKENS[room.device]
     sequences = options.micro_batch_size or earlier.get("micro_batch_size")
-    tokens = earlier.get("micro_batch_tokens") or (min(most, sequences * longest) if sequences else most)
+    tokens = earlier.get("micro_batch_tokens") or (
+        min(most, sequences * longest) if sequences else _usual_tokens(work, room)
+    )
 
     def cut(tokens: int, sliced: bool) -> Shaping:
-        logits = max(_FEWEST_LOGITS, tokens * _LOGITS_PER_TOKEN[room.device])
+        logits = max(_FEWEST_LOGITS, min(tokens, most) * _LOGITS_PER_TOKEN[room.device])
         same = tokens == earlier.get("micro_batch_tokens")
         loss_tokens = earlier["loss_slice_tokens"] if same else max(64, logits // work.footprint.vocabulary)
         grouping = Grouping(sequences, tokens, isolated=options.packing == "isolated")
@@ -132,10 +133,6 @@ def shape_work(work: Work, room: Room, earlier: Mapping[str, Any]) -> Shaping:
         if tokens <= longest and not (tokens >= 2 * _SMALLEST_SLICE_TOKENS and work.attention):
             break
         shaping = best(tokens := max(tokens // 2, longest if tokens > longest else 0))
-    if room.on_gpu and longest <= tokens == most and not (sequences or earlier.get("micro_batch_tokens")):
-        useful = (times * most for times in _LARGER if times * most * work.footprint.expert_share <= _EXPERT_TOKENS)
-        limit = shaping.device_bytes + _LARGER_GPU_SHARE * room.gpu_bytes
-        shaping = next((s for s in map(best, useful) if s.device_bytes <= limit and _fits(work, room, s)), shaping)
     if room.on_gpu and shaping.sizes.nbytes > room.gpu_bytes:
         raise BudgetError(
             f"This run needs about {format_size(shaping.device_bytes)} on the GPU, but --gpu-memory and the free "
@@ -187,6 +184,12 @@ def place(work: Work, room: Room, shaping: Shaping, tried: Tried | None = None) 
 
 def spare_gpu_bytes(room: Room, device_bytes: int) -> int:
     return max(0, int(_GPU_SHARE * room.gpu_bytes) - _GPU_WORKSPACE_BYTES - device_bytes)
+
+
+def _usual_tokens(work: Work, room: Room) -> int:
+    tokens = MICRO_BATCH_TOKENS[room.device]
+    larger = [factor * tokens for factor in _EXPERT_FACTORS if room.on_gpu and work.longest <= tokens]
+    return next((each for each in larger if each * work.footprint.expert_share <= _EXPERT_TOKENS), tokens)
 
 
 def _shaping(

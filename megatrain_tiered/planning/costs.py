@@ -27,7 +27,9 @@ _LOGIT_BYTES = {False: 40, True: 10}  # moved for each logit, by the loss and it
 _UPDATE_BYTES = {False: 96, True: 30}  # moved for each parameter
 _SCORE_BYTES = 48  # moved in forward for each score that no fused kernel takes care of
 _ATTENTION_BACKWARD = 2.5  # times its forward
-_EXPERT_EFFICIENCY = 0.7  # of grouped products, against one large one
+_EXPERT_EFFICIENCY = 0.94  # of grouped products, against one large one
+_EXPERT_PASSES = 2.5  # at least, since their rows are gathered on the way in and on the way out
+_SINK_PASSES = 32  # over the queries, for the copies and the scaling around attention with sinks
 _CPU_EFFICIENCY = 0.7  # of a step, against trials that reuse their tensors
 
 
@@ -46,7 +48,9 @@ class _Products(NamedTuple):
     trained: float
     needless: float  # in a recompute
     widths: float  # of their inputs and outputs
+    expert_widths: float  # the same, counted apart
     elements: int  # used or not
+    trained_experts: int  # elements, used or not
 
 
 @dataclass(frozen=True)
@@ -116,12 +120,16 @@ class Costs:
         tokens, (rows, length), size = batch.input_ids.size, batch.input_ids.shape, self._shaping.layer_slice_tokens
         slices = ceil_div(length, size or length)
         passes = _PASSES[self._compiled and slices == 1]
-        between = self._moving(passes * tokens * products.widths * self._item_bytes)
+        widths = passes * products.widths + max(passes, _EXPERT_PASSES) * products.expert_widths
+        widths += _SINK_PASSES * shape.heads * shape.key_width if shape and sinks else 0
+        between = self._moving(tokens * widths * self._item_bytes)
         weights = self._moving(slices * products.elements * self._item_bytes)
         # With few tokens, a product waits for its weights, or for the fp32 total of their gradient.
         forward = max(self._multiplying(tokens, products.used), weights)
         totals = self._moving(slices * 8 * products.elements * products.trained / max(1.0, products.used))
-        backward = forward + max(self._multiplying(tokens, products.trained), totals)
+        # The gradient of experts is first made on its own, and then added.
+        adding = self._moving(slices * (8 + 2 * self._item_bytes) * products.trained_experts)
+        backward = forward + max(self._multiplying(tokens, products.trained) + adding, totals)
         attending = again = 0.0
         if shape:
             pairs = sum(map(shape.pairs, batch.documents)) if batch.documents else rows * shape.pairs(length)
@@ -150,13 +158,18 @@ class Costs:
 
 
 def _products(plan: UnitPlan, needless: frozenset[str], expert_share: float) -> _Products:
-    used = trained = skipped = widths = 0.0
+    used = trained = skipped = 0.0
+    widths, trained_experts = {False: 0.0, True: 0.0}, 0
     for tensor in plan.unit.tensors:
-        if len(tensor.shape) >= 2 and tensor.elements and "bias" not in tensor.name:
-            share = expert_share if ".experts." in tensor.name else 1.0
-            elements = tensor.elements * (share / _EXPERT_EFFICIENCY if share < 1 else 1.0)
+        expert, trains = ".experts." in tensor.name and expert_share < 1, tensor.name not in plan.frozen
+        share = expert_share if expert else 1.0
+        if "bias" in tensor.name:
+            widths[False] += expert * share * tensor.elements  # gathered for each row, and added
+        elif len(tensor.shape) >= 2 and tensor.elements:
+            elements = tensor.elements * (share / _EXPERT_EFFICIENCY if expert else 1.0)
             used += elements
-            trained += elements * (tensor.name not in plan.frozen)
+            trained += elements * trains
             skipped += elements * (tensor.name in needless)
-            widths += share * tensor.elements * (1 / tensor.shape[-1] + 1 / tensor.shape[-2])
-    return _Products(used, trained, skipped, widths, plan.unit.elements)
+            widths[expert] += share * tensor.elements * (1 / tensor.shape[-1] + 1 / tensor.shape[-2])
+            trained_experts += tensor.elements * (expert and trains)
+    return _Products(used, trained, skipped, widths[False], widths[True], plan.unit.elements, trained_experts)

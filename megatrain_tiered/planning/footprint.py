@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatrain_tiered.model.attention import BLOCK_SCORES, flash_takes
 from megatrain_tiered.model.experts import is_grouped, visited_share
+from megatrain_tiered.model.fused_attention import WIDE_SLICES
 from megatrain_tiered.model.layer_shapes import AttentionShape
 from megatrain_tiered.model.linear import Embedding, Linear, Route, Routing
 from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
@@ -74,7 +75,11 @@ class Footprint:
         scores = min(self.block_scores, self.heads_in_blocks * layer_tokens * length)
         whole = compiled and layer_tokens >= micro_tokens  # slices are not compiled
         saved = self._saved_bytes(whole, layer_tokens, min(length, layer_tokens))
-        backward = max(_BACKWARD_SHARE[whole] * saved, self.layer_gradient_bytes[whole]) + _SCORE_COPIES * 4 * scores
+        # Eager code has freed much of what it saved by the time that it makes a large gradient.
+        together = sum if whole and self.expert_share < 1 else max
+        backward = (
+            together([_BACKWARD_SHARE[whole] * saved, self.layer_gradient_bytes[whole]]) + _SCORE_COPIES * 4 * scores
+        )
         logits = min(loss_tokens, micro_tokens) * self.vocabulary
         head = self.logit_bytes[compiled] * logits + 2 * self.outer_tensor_bytes
         # An operation copies the micro-batch's hidden state. The embedding may do so twice, but needs nothing else.
@@ -86,7 +91,10 @@ class Footprint:
 
     def block_bytes(self, shapes: Sequence[AttentionShape], tokens: int, *, on_gpu: bool) -> int:
         """What attention needs besides, for a slice of `tokens`."""
-        merging = max(_MERGE_COPIES * 4 * tokens * each.heads * each.key_width for each in shapes)
+        wide = 2 * WIDE_SLICES * 2 * on_gpu  # bytes of a wide block's keys and values, if the kernel needs them copied
+        merging = max(
+            tokens * each.key_width * (_MERGE_COPIES * 4 * each.heads + wide * each.key_heads) for each in shapes
+        )
         heads = max((each.heads for each in shapes if not each.fused(on_gpu=on_gpu)), default=0)
         return merging + _SCORE_COPIES * 4 * min(self.block_scores, heads * tokens**2)
 
@@ -208,8 +216,11 @@ def measure_footprint(
     softcap_bytes = _SOFTCAP_BYTES * bool(getattr(config, "final_logit_softcapping", None))
     special = (getattr(config, "sliding_window", None) or length) < length
     special |= any("sink" in name for name in staged.layer_names(0))
-    if special and device == "cuda" and not getattr(config, "attention_dropout", 0):  # the flash kernel takes both
+    if special or any(map(is_grouped, staged.model.modules())):
         head_width = getattr(config, "head_dim", None) or staged.width // config.num_attention_heads
+        copies_bytes = 3 * config.num_attention_heads * head_width * dtype.itemsize  # of queries, keys and values
+        around = {index: _Growth(each.per_token + copies_bytes, 0) for index, each in around.items()}
+    if special and device == "cuda" and not getattr(config, "attention_dropout", 0):  # the flash kernel takes both
         special = not flash_takes(head_width, dtype)
     special |= bool(getattr(config, "attn_logit_softcapping", None))
     return Footprint(

@@ -6,6 +6,7 @@ from torch._dynamo.utils import counters
 
 import megatrain_tiered as mt
 from megatrain_tiered.chunks import ALIGNMENT, EXP_AVG, EXP_AVG_SQ, GRADIENT, REMAINDER, WEIGHT
+from megatrain_tiered.compiling import compiled
 from megatrain_tiered.optim.adamw import CompiledAdamW, Segment, Update
 from megatrain_tiered.optim.master import join, split
 from megatrain_tiered.quantities import MIB
@@ -59,6 +60,19 @@ def test_a_compiled_run_matches_pytorch_whatever_its_placement_and_compiles_once
     assert weight_error(first, model, start) <= 2e-4
     assert status_of(store)["scheduler"]["held"] == 3
     assert flat(masters(store)).equal(flat(masters(first)))
+
+
+def test_a_models_float_is_compiled_as_a_constant(monkeypatch):
+    inputs, compile = [], torch.compile
+
+    def backend(graph, examples, **options):
+        inputs.extend(each for each in examples if not isinstance(each, torch.SymInt))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    norm = torch.nn.RMSNorm(4, eps=1e-3)
+    assert compiled(lambda values: values * norm.eps)(torch.ones(4)).equal(torch.full([4], 1e-3))
+    assert [each.shape for each in inputs] == [(4,)]
 
 
 def test_without_a_compiler_the_run_says_so_and_is_the_eager_one(tmp_path, monkeypatch, caplog):

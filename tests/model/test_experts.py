@@ -6,13 +6,14 @@ from contextlib import closing
 import pytest
 import torch
 
+import megatrain_tiered as mt
 from megatrain_tiered.compiling import compiled
 from megatrain_tiered.model import experts
 from megatrain_tiered.model.linear import Route, Routing
 from megatrain_tiered.model.probe import TESTED
 from tests.architectures import architecture
 from tests.model.support import staged_from
-from tests.support import relative_error, tiny_config
+from tests.support import first_gradients, flat, random_rows, relative_error, tiny_config
 
 
 class Mixture:
@@ -57,6 +58,15 @@ def test_only_the_tested_mixtures_run_grouped():
     assert experts.GROUPED_TYPES <= TESTED
     assert all(runs_grouped(architecture(name).config) for name in experts.GROUPED_TYPES)
     assert not runs_grouped(tiny_config("olmoe", num_experts=4, num_experts_per_tok=2))
+
+
+@pytest.mark.parametrize("changes", [{"intermediate_size": 30}, {"experts_implementation": "eager"}])
+def test_experts_of_an_odd_width_or_by_request_run_one_after_the_other(tmp_path, changes):
+    config = tiny_config("mixtral", num_local_experts=4, **changes)
+    assert not any(map(experts.is_grouped, staged_from(config).model.modules()))
+    config.save_pretrained(tmp_path / "source")
+    store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
+    assert flat(first_gradients(store, random_rows(2))[1]).norm() > 0
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "mixtral"])

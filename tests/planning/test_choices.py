@@ -72,7 +72,7 @@ def test_the_14b_width_with_its_vocabulary_is_placed_within_the_cap(gpu_bytes):
     ("count", "gpu_gib", "options", "tokens"),
     [
         (64, 140, {}, 65536),
-        (64, 60, {}, 32768),
+        (64, 38, {}, 32768),
         (32, 140, {}, 32768),
         (8, 140, {}, 16384),
         (64, 140, {"micro_batch_size": 8}, 16384),
@@ -82,5 +82,5 @@ def test_many_experts_get_larger_micro_batches_where_there_is_room(count, gpu_gi
     mixture = {"num_experts": count, "num_experts_per_tok": 2, "moe_intermediate_size": 2048}
     work = work_of(2048, kind="qwen3_moe", changes=mixture, batch_size=64, **options)
     first = shape_work(work, room_of(gpu_gib * GIB), {})
-    assert first.grouping.tokens == tokens
+    assert (first.grouping.tokens, first.loss_slice_tokens) == (tokens, 8388)
     assert shape_work(work, room_of(280 * GIB), first.rounding).rounding == first.rounding
