@@ -65,6 +65,7 @@ def run(case: Case, duration: Duration, scratch: Path, store: Path, trace: Path 
         "micro_batches": timed[-1]["micro_batches"],
         "layer_seconds": layer_seconds,
         "layer_tflops": workload.layer_flops / layer_seconds / 1e12,
+        "head_wait_seconds": timeline.head_wait_seconds(intervals),
         "layer_request_share": timeline.layer_request_share(intervals),
         "disk_busy_share": timeline.disk_busy_share(intervals),
         "warnings": [record.getMessage() for record in warnings.buffer],

@@ -20,7 +20,7 @@ _LAYER, _HEAD = "layer-", "head"
 
 
 def layer_seconds(intervals: Sequence[Interval]) -> float:
-    """From the first wait, copy or update for a layer to the last, less the head's compute and the waits before it."""
+    """From the first wait, copy or update for a layer to the last, less the head's compute and the waits for it."""
     layers = [each for each in intervals if each.track in _STEP_TRACKS and each.label.startswith(_LAYER)]
     start, stop = min(each.start for each in layers), max(each.stop for each in layers)
     seconds, reached = stop - start, start
@@ -28,7 +28,17 @@ def layer_seconds(intervals: Sequence[Interval]) -> float:
         if each.label.startswith(_HEAD):
             seconds -= each.stop - reached
         reached = max(reached, each.stop)
-    return seconds
+    return seconds - head_wait_seconds(intervals)
+
+
+def head_wait_seconds(intervals: Sequence[Interval]) -> float:
+    """In which the last layer stood still for the head's chunks, which are updated between its micro-batches."""
+    computing = [each for each in intervals if each.track == COMPUTE]
+    head = min(each.start for each in computing if each.label.startswith(_HEAD))
+    busy = [(each.start, each.stop) for each in computing if each.start < head]
+    end = max(stop for _, stop in busy)
+    waits = [each for each in intervals if each.track == DISK_WAIT and each.label.startswith(_HEAD)]
+    return covered_seconds(busy + [(each.start, min(end, each.stop)) for each in waits]) - covered_seconds(busy)
 
 
 def disk_busy_share(intervals: Sequence[Interval]) -> float:

@@ -136,6 +136,20 @@ def test_the_layers_time_has_their_waits_and_updates_but_not_the_heads():
     assert timeline.disk_busy_share(intervals) == 4 / 20
 
 
+def test_a_layer_is_not_charged_for_standing_still_while_the_head_arrives():
+    intervals = [
+        Interval(COMPUTE, "layer-000", 0, 2),
+        Interval(DISK_WAIT, "head weight", 1, 5),  # 3 of these, since the layer computes in the first
+        Interval(COMPUTE, "layer-000", 5, 7),
+        Interval(DISK_WAIT, "head exp_avg", 6, 9),  # the last 2 go with the head's compute
+        Interval(COMPUTE, "head", 9, 10),
+        Interval(DISK_WAIT, "layer-000 weight", 10, 11),
+        Interval(DISK_WAIT, "head gradient", 11, 12),  # it is the layer that needs the room
+        Interval(COMPUTE, "layer-000 backward", 12, 16),
+    ]
+    assert (timeline.head_wait_seconds(intervals), timeline.layer_seconds(intervals)) == (3, 10)
+
+
 def test_timing_goes_on_until_there_are_enough_seconds_or_steps():
     steps = [{"seconds": 3}] * 4
     assert [Duration(8, 5).is_over(steps[:count]) for count in range(5)] == [False, False, False, True, True]
