@@ -1,23 +1,22 @@
 """The memory that one operation needs while it runs, measured on the model's own code with a few tokens."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from megatrain_tiered.model.attention import BLOCK_SCORES, flash_takes
 from megatrain_tiered.model.experts import is_grouped, visited_share
 from megatrain_tiered.model.fused_attention import WIDE_SLICES
 from megatrain_tiered.model.layer_shapes import AttentionShape
-from megatrain_tiered.model.linear import Embedding, Linear, Route, Routing
-from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
+from megatrain_tiered.model.linear import Embedding, Linear
+from megatrain_tiered.model.stages import StagedModel
 from megatrain_tiered.model.units import UnitPlan
+from megatrain_tiered.planning.layer_trial import LayerTrial
 from megatrain_tiered.quantities import round_up
-from megatrain_tiered.store.backends import aligned_buffer
 
 _TRIAL_TOKENS = 32
 # By whether the kernels are compiled:
@@ -112,93 +111,15 @@ def measure_footprint(
     staged: StagedModel, plans: Sequence[UnitPlan], dtype: torch.dtype, length: int, device: str
 ) -> Footprint:
     tokens = max(1, min(_TRIAL_TOKENS, length // 2))
-    # On the CPU these pages are only ever read, so they take no memory.
-    nbytes = 4 * max(tensor.padded_stop - tensor.offset for plan in plans for tensor in plan.unit.tensors)
-    on_cpu = staged.device.type == "cpu"
-    zeros = (
-        torch.from_numpy(aligned_buffer(nbytes, reserve=False))
-        if on_cpu
-        else torch.zeros(nbytes // 4, device=staged.device)
-    )
-
-    def weights(plan: UnitPlan) -> Weights:
-        return {
-            name: zeros.view(kind)[: tensor.elements].view(tensor.shape).detach().requires_grad_()
-            for tensor in plan.unit.tensors
-            for kind in [torch.float32 if tensor in plan.exact else dtype]
-            for name in (tensor.name, *tensor.aliases)
-        }
-
-    def distinct_bytes(tensors: Iterable[object]) -> int:
-        storages = [each.untyped_storage() for each in tensors if isinstance(each, torch.Tensor)]
-        return sum(
-            {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() != zeros.data_ptr()}.values()
-        )
-
-    def saved_by(index: int, hidden: torch.Tensor, call: LayerCall) -> list[torch.Tensor]:
-        kept: list[torch.Tensor] = []
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda nothing: nothing):
-            staged.layer(index, weights(layers[index]), hidden.detach().requires_grad_(), call)
-        saved = [each.detach() for each in kept]
-        kept.clear()  # the graph refers to this list, and these tensors to the graph
-        return saved
-
-    def needless_product(index: int, hidden: torch.Tensor, call: LayerCall) -> list[str]:
-        """The layer's last linear module, if a NaN in its result reaches nothing that is saved for backward."""
-        modules = {module: name for name, module in staged.layers[index].named_modules() if isinstance(module, Linear)}
-        called: list[Linear] = []
-        with ExitStack() as hooks:
-            for module in modules:
-                hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
-            saved_by(index, hidden, call)
-        if not called:
-            return []
-        with called[-1].register_forward_hook(lambda module, inputs, output: output + math.nan):
-            reached = any(each.isnan().any() for each in saved_by(index, hidden, call) if distinct_bytes([each]))
-        return [] if reached else [modules[called[-1]]]
-
-    def around_products(index: int, hidden: torch.Tensor, call: LayerCall) -> _Growth:
-        """A compiled layer keeps the inputs and results of its products, and recomputes what lies between them."""
-        seen: list[torch.Tensor] = []
-        widths: list[int] = []  # the same, of the experts that a token visits
-
-        def note_experts(module: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-            widths.extend(args[1].shape[1] * sum(each.shape[1:]) for each in module.parameters() if each.ndim == 3)
-
-        with ExitStack() as hooks:
-            for module in staged.layers[index].modules():
-                if isinstance(module, Linear):
-                    hooks.enter_context(module.register_forward_hook(lambda _, args, out: seen.extend([args[0], out])))
-                elif is_grouped(module):
-                    hooks.enter_context(module.register_forward_pre_hook(note_experts))
-            saved_by(index, hidden, call)
-        kept = seen if widths else seen[:-1]  # a dense layer's last result goes to the output
-        return _Growth(distinct_bytes(kept) / hidden.shape[1] + sum(widths) * dtype.itemsize, 0)
-
-    def is_products(index: int) -> bool:
-        """Whether the layer's matrices are all those of linear modules, or of grouped experts and their router."""
-        mixtures = (each for each in staged.layers[index].modules() if any(map(is_grouped, each.children())))
-        inside = {part for each in mixtures for part in each.modules()}
-        owners = [staged.module_of(tensor.name) for tensor in layers[index].unit.tensors if len(tensor.shape) > 1]
-        return all(isinstance(owner, Linear) or owner in inside for owner in owners)
-
     layers = plans[1:-1]
     kinds = {plan.kind: index for index, plan in enumerate(layers)}
-    saved: dict[int, list[int]] = {index: [] for index in kinds.values()}
-    arguments: list[int] = []
-    staged.model.train()
-    with closing(Routing()) as routing:
-        routing.set({zeros.data_ptr(): Route(None, fill=0.0)})  # which spares computing the products
-        for count in (2 * tokens, tokens):
-            with torch.no_grad():
-                input_ids = torch.zeros(1, count, dtype=torch.long, device=staged.device)
-                hidden, calls = staged.embed(weights(plans[0]), input_ids)
-            arguments.insert(0, distinct_bytes(tree_leaves(calls)))
-            for index, sizes in saved.items():
-                sizes.insert(0, distinct_bytes(saved_by(index, hidden, calls[index])))
-        needless = {kind: needless_product(index, hidden, calls[index]) for kind, index in kinds.items()}
-        around = {index: around_products(index, hidden, calls[index]) for index in saved if is_products(index)}
-    growths = {index: _Growth.fit(tokens, *sizes) for index, sizes in saved.items()}
+    with closing(LayerTrial(staged, plans, dtype)) as trial:
+        double, single = (
+            [trial.embed(count), *map(trial.saved_bytes, kinds.values())] for count in (2 * tokens, tokens)
+        )
+        needless = {kind: trial.needless_products(index) for kind, index in kinds.items()}
+        if_compiled = [trial.compiled_bytes(index) for index in kinds.values()]
+    arguments, *growths = (_Growth.fit(tokens, *sizes) for sizes in zip(single, double, strict=True))
 
     def gradient_bytes(plan: UnitPlan) -> list[int]:
         """Of the gradients that exist on their own. Those of linear modules do only in bf16 on the CPU."""
@@ -210,22 +131,26 @@ def measure_footprint(
                 sizes.append(dtype.itemsize * tensor.elements)
         return [max(grouped), *others]  # the experts add each to its total before they make the next
 
-    gradients = [gradient_bytes(layers[index]) for index in saved]
+    gradients = [gradient_bytes(layers[index]) for index in kinds.values()]
     copies = 2 if device == "cpu" else 1  # there, adding one to its fp32 total makes a copy
     config = staged.model.config.get_text_config()
     softcap_bytes = _SOFTCAP_BYTES * bool(getattr(config, "final_logit_softcapping", None))
     special = (getattr(config, "sliding_window", None) or length) < length
     special |= any("sink" in name for name in staged.layer_names(0))
+    copies_bytes = 0
     if special or any(map(is_grouped, staged.model.modules())):
         head_width = getattr(config, "head_dim", None) or staged.width // config.num_attention_heads
         copies_bytes = 3 * config.num_attention_heads * head_width * dtype.itemsize  # of queries, keys and values
-        around = {index: _Growth(each.per_token + copies_bytes, 0) for index, each in around.items()}
     if special and device == "cuda" and not getattr(config, "attention_dropout", 0):  # the flash kernel takes both
         special = not flash_takes(head_width, dtype)
     special |= bool(getattr(config, "attn_logit_softcapping", None))
+    compiled_growths = [
+        eager if nbytes is None else _Growth(nbytes / tokens + copies_bytes, 0)
+        for eager, nbytes in zip(growths, if_compiled, strict=True)
+    ]
     return Footprint(
-        saved={False: list(growths.values()), True: [around.get(index, each) for index, each in growths.items()]},
-        arguments=_Growth.fit(tokens, *arguments),
+        saved={False: growths, True: compiled_growths},
+        arguments=arguments,
         layer_gradient_bytes={False: copies * max(map(max, gradients)), True: max(map(sum, gradients))},
         outer_tensor_bytes=max(gradient_bytes(plans[0]) + gradient_bytes(plans[-1])),
         logit_bytes={compiled: nbytes + softcap_bytes for compiled, nbytes in _LOGIT_BYTES.items()},
