@@ -116,7 +116,7 @@ def plot(lines: Sequence[Result], path: Path) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
     done = [line for line in lines if line.get("workload") in _PLOTTED and "error" not in line]
-    latest = {line["case"]: line for line in done if "recompute" not in line["case"]}
+    latest = {line["case"]: line for line in done if not _is_for_comparison(line["settings"])}
     panels = {name: found for name in _PLOTTED if (found := [r for r in latest.values() if r["workload"] == name])}
     if not panels:
         raise ValueError("there is no result of the reference workload to plot")
@@ -140,6 +140,11 @@ def plot(lines: Sequence[Result], path: Path) -> None:
     title = "Tiny workloads" if any(each["tiny"] for each in latest.values()) else "The reference workload"
     figure.suptitle(f"{title} on {devices}", parse_math=False)
     figure.savefig(path, dpi=110)
+
+
+def _is_for_comparison(settings: dict[str, Any]) -> bool:
+    """Of the cases in which one side recomputes, or does not, only because the other does."""
+    return settings.get("gpu_tier") == "off" or settings.get("recompute") is False
 
 
 def _draw(axes: Any, results: list[Result]) -> None:
