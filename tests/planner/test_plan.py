@@ -61,17 +61,26 @@ def reference(tmp_path_factory):
     return config_in(tmp_path_factory.mktemp("reference"))
 
 
-@pytest.mark.parametrize("name", ["3.5GiB-gpu-32k", "16GiB-32k", "32GiB-gpu-32k", "32GiB-256k", "32GiB-14b"])
-def test_the_runs_that_were_measured_on_an_h200_are_predicted(tmp_path, name):
-    (run,) = (each for each in read_lines([Path(depth.__file__).with_name("h200.jsonl")]) if each.get("case") == name)
+@pytest.mark.parametrize(
+    ("results", "name"),
+    [
+        *(("h200", each) for each in ("3.5GiB-gpu-32k", "16GiB-32k", "32GiB-gpu-32k", "32GiB-256k", "32GiB-14b")),
+        *(("h200-scale", each) for each in ("whole-7b", "moe-width-in-ram", "long-512k")),
+    ],
+)
+def test_the_runs_that_were_measured_on_an_h200_are_predicted(tmp_path, results, name):
+    lines = read_lines([Path(depth.__file__).with_name(f"{results}.jsonl")])
+    (run,) = (each for each in lines if each.get("case") == name)
     case, disk = replace(CASES[name], settings=run["settings"]), run.get("disk_bytes_per_second")
     (tmp_path / "config.json").write_text(json.dumps(case.workload.model.config()))
-    plan = mt.plan(tmp_path, gpu_model="H200", disk_bandwidth=disk or "3GB/s", **train_options(case))
+    options = {"host_memory": "126GiB"} | train_options(case)
+    plan = mt.plan(tmp_path, gpu_model="H200", disk_bandwidth=disk or "3GB/s", **options)
     assert plan["step_seconds"] == pytest.approx(run["step_seconds"], rel=0.15)
     for memory in ("host_bytes", "gpu_bytes"):
         assert 1 <= plan[memory] / run[f"peak_{memory}"] <= 1.1
     moved = [each["disk_read_bytes"] + each["disk_write_bytes"] for each in (plan, run)]
-    assert moved[0] == pytest.approx(moved[1], rel=0.01)
+    smaller = run["cache_bytes"] - plan["cache_bytes"] if disk else 0  # the plan leaves more to the runtime
+    assert moved[0] == pytest.approx(moved[1] + 2 * smaller, rel=0.01)
     assert plan["bottleneck"] == ("disk" if disk else "compute")
 
 
