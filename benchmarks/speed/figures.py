@@ -1,5 +1,7 @@
 """What follows from one of our measured cases, its caps, and the ceilings of its run."""
 
+from dataclasses import replace
+
 from benchmarks.speed.cases import Case
 from benchmarks.speed.floor import LayerSeconds, Rooms, floor_seconds, spare_gpu_bytes
 from benchmarks.speed.steps import Result
@@ -24,7 +26,9 @@ def against_ceilings(case: Case, result: Result, machine: Result, layer: Result)
     room = rooms(
         case, cache_bytes=result["cache_bytes"], runtime_bytes=layer["runtime_bytes"], gpu_bytes=machine["gpu_bytes"]
     )
-    floor = floor_seconds(workload, room, alone, Speeds(**machine["speeds"]))
+    speeds = Speeds(**machine["speeds"])
+    disk = result.get("disk_bytes_per_second", speeds.disk_bytes_per_second)  # of the trial just before the case
+    floor = floor_seconds(workload, room, alone, replace(speeds, disk_bytes_per_second=disk))
     return {
         "floor_seconds": floor,
         "floor_share": floor / result["step_seconds"],

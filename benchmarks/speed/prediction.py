@@ -15,26 +15,17 @@ from megatrain_tiered.planning.gpus import find_gpu
 PREDICTED = {"step_seconds": "step_seconds", "host_bytes": "peak_host_bytes", "gpu_bytes": "peak_gpu_bytes"}
 """The planner's figures, and the measured ones that they predict."""
 
-_GDS = "gds_bytes_per_second"
-
 
 def is_described(machine: Result) -> bool:
     """Whether `plan` knows the GPU by name. It then needs no trials, so it can run beside a case, or elsewhere."""
     return "speeds" in machine and find_gpu(machine["device"]) is not None
 
 
-def with_disk(machine: Result, result: Result) -> Result:
-    """The machine with the disk's speeds that were measured for this result, if any were."""
-    if "speeds" not in machine:
-        return machine
-    disk, gds = ({key: result[key]} if key in result else {} for key in ("disk_bytes_per_second", _GDS))
-    return machine | gds | {"speeds": machine["speeds"] | disk}
-
-
-def predict(case: Case, source: Path, machine: Result) -> Result:
+def predict(case: Case, source: Path, machine: Result, trials: Result) -> Result:
+    """`trials` has the disk's speeds that were measured for this case, if any were."""
     try:
-        options = {"host_memory": machine["host_bytes"]} | train_options(case)
-        disk, gpu = machine.get(_GDS, machine["speeds"]["disk_bytes_per_second"]), find_gpu(machine["device"])
+        options, speeds = {"host_memory": machine["host_bytes"]} | train_options(case), machine["speeds"] | trials
+        disk, gpu = speeds.get("gds_bytes_per_second", speeds["disk_bytes_per_second"]), find_gpu(machine["device"])
         plan = mt.plan(source, disk_bandwidth=disk, gpu_model=gpu and gpu.name, **options)
     except Exception as error:  # the measurement is worth having without it
         return {"error": f"{type(error).__name__}: {error}"}
@@ -62,7 +53,7 @@ def replanned(lines: Sequence[Result]) -> list[Result]:
         case = replace(CASES[result["case"]], settings=result["settings"])
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(case.workload.model.config()))
-            plan = predict(case, Path(folder), with_disk(machines[result["run"]], result))
+            plan = predict(case, Path(folder), machines[result["run"]], result)
         return {key: each for key, each in result.items() if not key.startswith("plan")} | against_plan(result, plan)
 
     def applies(line: Result) -> bool:

@@ -119,11 +119,10 @@ class Runner:
         self._log.write(f"\n== {case.name} {case.tuning}\n")
         # A drive's speed drifts, so a case that waits for it is held to what it does just then.
         disk = self._disk_now(case) if case.needs_disk else {}
-        machine = prediction.with_disk(self._machine, disk)
         with TemporaryDirectory(dir=self._scratch) as name, closing(self._take_worker(another=not last)) as worker:
             trace = Path(name, "trace.json")
             more = (store, trace if self.traces else None) if case.system == OURS else ()
-            predict = partial(prediction.predict, case, store, machine) if case.system == OURS else dict
+            predict = partial(prediction.predict, case, store, self._machine, disk) if case.system == OURS else dict
             plan = None if prediction.is_described(self._machine) else predict()  # its trials need a quiet machine
             worker.start(_JOBS[case.system], case, self.duration, Path(name), *more)
             plan = plan or predict()
@@ -132,7 +131,8 @@ class Runner:
                 with zipfile.ZipFile(self.out / TRACES, "a", zipfile.ZIP_DEFLATED) as archive:
                     archive.write(trace, f"{self._run}/{f'{case.name} {case.tuning}'.strip()}.json".replace(":", "-"))
         if case.system == OURS and "error" not in result:
-            result |= disk | self._figures(case, result, machine, plan)
+            result |= disk
+            result |= self._figures(case, result, plan)
         return result | {"wall_seconds": time.monotonic() - start}
 
     def _disk_now(self, case: Case) -> Result:
@@ -143,10 +143,10 @@ class Runner:
             found.pop("error", None)  # the case meets it too
         return found | {"disk_bytes_per_second": disk_bytes_per_second([self._scratch], seconds=seconds)}
 
-    def _figures(self, case: Case, result: Result, machine: Result, plan: Result) -> Result:
+    def _figures(self, case: Case, result: Result, plan: Result) -> Result:
         found, layer = figures.against_budgets(case, result), self._layers.get(case.workload.trial(), {})
-        if "speeds" in machine and "token_seconds" in layer:
-            found |= figures.against_ceilings(case, result, machine, layer)
+        if "speeds" in self._machine and "token_seconds" in layer:
+            found |= figures.against_ceilings(case, result, self._machine, layer)
         return found | prediction.against_plan(result, plan)
 
     def _heading(self, case: Case) -> Result:
