@@ -74,11 +74,10 @@ class Footprint:
         scores = min(self.block_scores, self.heads_in_blocks * layer_tokens * length)
         whole = compiled and layer_tokens >= micro_tokens  # slices are not compiled
         saved = self._saved_bytes(whole, layer_tokens, min(length, layer_tokens))
+        temporaries, gradient = _BACKWARD_SHARE[whole] * saved, self.layer_gradient_bytes[whole]
         # Eager code has freed much of what it saved by the time that it makes a large gradient.
-        together = sum if whole and self.expert_share < 1 else max
-        backward = (
-            together([_BACKWARD_SHARE[whole] * saved, self.layer_gradient_bytes[whole]]) + _SCORE_COPIES * 4 * scores
-        )
+        backward = temporaries + gradient if whole and self.expert_share < 1 else max(temporaries, gradient)
+        backward += _SCORE_COPIES * 4 * scores
         logits = min(loss_tokens, micro_tokens) * self.vocabulary
         head = self.logit_bytes[compiled] * logits + 2 * self.outer_tensor_bytes
         # An operation copies the micro-batch's hidden state. The embedding may do so twice, but needs nothing else.
