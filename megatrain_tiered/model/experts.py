@@ -5,6 +5,7 @@ one addition at a time in the compute dtype, which the compiler makes atomic: in
 for the thousands of rows that share a bias. Here backward only gathers and multiplies, and rounds each sum once.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn.functional import grouped_mm
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from megatrain_tiered.model.linear import route_of
+
+logger = logging.getLogger(__name__)
 
 GROUPED = "megatrain_tiered"
 GROUPED_TYPES = frozenset({"deepseek_v3", "gpt_oss", "mixtral", "qwen3_moe", "qwen3_next"})
@@ -33,6 +36,14 @@ def implementation(config: Any, dtype: torch.dtype) -> str | None:
         return None
     widths = config.hidden_size, getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     return _LOOP if any(width * dtype.itemsize % _ROW_ALIGNMENT for width in widths) else GROUPED
+
+
+def warn_if_looped(config: Any, dtype: torch.dtype) -> None:
+    if implementation(config, dtype) == _LOOP:
+        logger.warning(
+            "The experts run one after the other, which is slower: grouped products need widths divisible by %d.",
+            _ROW_ALIGNMENT // dtype.itemsize,
+        )
 
 
 def is_grouped(module: torch.nn.Module) -> bool:

@@ -26,6 +26,7 @@ from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.engine.weights import StageWeights
 from megatrain_tiered.interchange.tensor_files import read_safetensors
 from megatrain_tiered.machine import keep_heap_small
+from megatrain_tiered.model.experts import warn_if_looped
 from megatrain_tiered.model.fused_attention import cudnn_only_at
 from megatrain_tiered.model.loss import RouterLoss
 from megatrain_tiered.model.probe import can_slice
@@ -91,6 +92,7 @@ def assemble(
     dtype = DTYPES[dtype_name]
 
     staged = _staged_model(store, config, attention, dtype, device)
+    warn_if_looped(config, dtype)
     work = study(
         *(store.layout, staged, dtype, options, [dataset.lengths for dataset in datasets]),
         sliceable=partial(can_slice, config, attention, bool(store.model["remote_code"])),

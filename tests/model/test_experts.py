@@ -61,12 +61,13 @@ def test_only_the_tested_mixtures_run_grouped():
 
 
 @pytest.mark.parametrize("changes", [{"intermediate_size": 30}, {"experts_implementation": "eager"}])
-def test_experts_of_an_odd_width_or_by_request_run_one_after_the_other(tmp_path, changes):
+def test_experts_of_an_odd_width_or_by_request_run_one_after_the_other(tmp_path, caplog, changes):
     config = tiny_config("mixtral", num_local_experts=4, **changes)
     assert not any(map(experts.is_grouped, staged_from(config).model.modules()))
     config.save_pretrained(tmp_path / "source")
     store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
     assert flat(first_gradients(store, random_rows(2))[1]).norm() > 0
+    assert caplog.text.count("need widths divisible by 4") == ("intermediate_size" in changes)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "mixtral"])
