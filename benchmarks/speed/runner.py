@@ -136,7 +136,7 @@ class Runner:
         return result | {"wall_seconds": time.monotonic() - start}
 
     def _disk_now(self, case: Case) -> Result:
-        found, seconds = {}, 2 * self._trial_seconds
+        found, seconds = {}, 8 * self._trial_seconds  # a virtual disk's speed can double from second to second
         if case.settings.get("io") == "gds":  # in a process of its own, since it needs the GPU
             with closing(self._take_worker(another=True)) as worker:
                 found = self._result(worker.start("ceilings:disk_through_gds", self._scratch, seconds))
