@@ -6,11 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import megatrain_tiered as mt
 from benchmarks.speed.cases import CASES, Case
 from benchmarks.speed.ours import train_options
 from benchmarks.speed.steps import Result
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.planner.plan import predict as predict_run
+from megatrain_tiered.planner.subject import Subject
 from megatrain_tiered.planning.gpus import find_gpu
+from megatrain_tiered.planning.speeds import Speeds
+from megatrain_tiered.planning.target import Description
 
 PREDICTED = {"step_seconds": "step_seconds", "host_bytes": "peak_host_bytes", "gpu_bytes": "peak_gpu_bytes"}
 """The planner's figures, and the measured ones that they predict."""
@@ -24,12 +28,17 @@ def is_described(machine: Result) -> bool:
 def predict(case: Case, source: Path, machine: Result, trials: Result) -> Result:
     """`trials` has the disk's speeds that were measured for this case, if any were."""
     try:
-        options, speeds = {"host_memory": machine["host_bytes"]} | train_options(case), machine["speeds"] | trials
-        disk, gpu = speeds.get("gds_bytes_per_second", speeds["disk_bytes_per_second"]), find_gpu(machine["device"])
-        plan = mt.plan(source, disk_bandwidth=disk, gpu_model=gpu and gpu.name, **options)
+        options = TrainOptions.from_mapping({"host_memory": machine["host_bytes"]} | train_options(case))
+        gpu, rates = find_gpu(machine["device"]), machine["speeds"] | trials
+        disk = rates.get("gds_bytes_per_second", rates["disk_bytes_per_second"])
+        _, found = predict_run(Subject.open(source, options), options, Description(gpu, round(disk), gpus=1))
+        if gpu:  # as `plan` would have measured it there: the same GPU has a slower PCIe link in some machines
+            speeds = Speeds(**machine["speeds"] | {"disk_bytes_per_second": disk})
+            found = replace(found, target=replace(found.target, speeds=speeds))
+        placed, seconds = found.fitting.placement, found.step.timing.seconds
     except Exception as error:  # the measurement is worth having without it
         return {"error": f"{type(error).__name__}: {error}"}
-    return {key: plan[key] for key in PREDICTED}
+    return {"step_seconds": seconds, "host_bytes": placed.host_bytes, "gpu_bytes": placed.gpu_bytes}
 
 
 def against_plan(result: Result, plan: Result) -> Result:
@@ -46,7 +55,7 @@ def plan_holds(errors: dict[str, float]) -> bool:
 
 
 def replanned(lines: Sequence[Result]) -> list[Result]:
-    """With the predictions of today's planner, for the results that a config and a GPU's name are enough for."""
+    """With the predictions of today's planner, for the results from a GPU that it knows."""
     machines = {line["run"]: line for line in lines if is_described(line)}
 
     def again(result: Result) -> Result:

@@ -1,6 +1,6 @@
-"""Verdicts and tables, from invented results."""
+"""Verdicts, predictions and tables, mostly from invented results."""
 
-import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -74,23 +74,15 @@ def test_a_plan_holds_within_15_percent_of_the_time_and_up_to_10_percent_over_th
     assert prediction.plan_holds(prediction.against_plan(result("8GiB-32k", 10), plan)["plan_error"]) == holds
 
 
-def test_a_result_can_be_predicted_again_on_a_machine_without_its_gpu(monkeypatch):
-    def plan(source, **options):
-        layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
-        assert (layers, options["gpu_model"], options["disk_bandwidth"], options["host_memory"]) == (
-            8,
-            "H200",
-            3e9,
-            GIB,
-        )
-        return {"step_seconds": 11, "host_bytes": 3 * GIB, "gpu_bytes": 22 * GIB}
-
-    monkeypatch.setattr("megatrain_tiered.plan", plan)
-    machine = {"run": "first", "device": "NVIDIA H200", "host_bytes": 0, "speeds": {"disk_bytes_per_second": 3e9}}
-    ours = result("8GiB-32k", 10, settings={"host_memory": GIB}, cache_bytes=1, chunk_size=None, plan_error={})
-    found = prediction.replanned([machine, ours, ours | {"run": "second"}])
-    assert found[1]["plan_error"] == pytest.approx({"step_seconds": 0.1, "host_bytes": 0, "gpu_bytes": 0})
-    assert found[2]["plan_error"] == {}
+def test_a_result_is_predicted_again_from_the_speeds_of_its_own_machine():
+    lines = report.read_lines([Path(prediction.__file__).parents[1] / "h200.jsonl"])
+    (machine,), (ours,) = ([each for each in lines if name in each.values()] for name in ("machine", "32GiB-32k"))
+    halved = {key: rate / (1 + key.startswith(("copy", "duplex"))) for key, rate in machine["speeds"].items()}
+    slower = [machine | {"run": "slower", "speeds": halved}, ours | {"run": "slower"}]
+    unknown = ours | {"run": "of no machine", "plan": {}}
+    _, found, _, found_slower, left = prediction.replanned([machine, ours, *slower, unknown])
+    assert prediction.plan_holds(found["plan_error"]) and left == unknown
+    assert found_slower["plan"]["step_seconds"] > 1.5 * found["plan"]["step_seconds"]
 
 
 def test_the_tables():
