@@ -112,6 +112,7 @@ _CASES = [
     _wide("moe-width-in-ram", "gpt-oss", 1.05),
     _ours("whole-7b", "7b", 64, 24),
     *(_ours(f"long-{each}", each, 64, torch_compile=False) for each in ("512k", "1m")),  # slices are not compiled
+    _ours("long-swapped", "deep-256k", 64, torch_compile=False, gpu_tier="off"),
     _ours("small-gpu", "14b-full-vocabulary", 64, 8.5),
 ]
 CASES = {case.name: case for case in _CASES}
@@ -141,6 +142,7 @@ ROWS = {
     "whole-7b": [Target("whole-7b", "budget_share", most=1)],
     "long-512k": [Target("long-512k", "floor_share", least=0.9), Target("long-512k", _RESERVED, most=1.1)],
     "long-1m": [Target("long-1m", "budget_share", most=1), Target("long-1m", _RESERVED, most=1.1)],
+    "long-swapped": [Target("long-swapped", "floor_share"), Target("long-swapped", _RESERVED, most=1.1)],
     "small-gpu": [Target("small-gpu", "budget_share", most=1)],
 }
 NEED_FLOORS = {each.case for row in ROWS.values() for each in row if each.figure in ("floor_share", "layer_share")}

@@ -150,5 +150,6 @@ _WORKLOADS = [
     Workload("gpt-oss", _GPT_OSS, 2048, short_warm_up=True),
     Workload("512k", _LONG, 1, 1 << 19, short_warm_up=True),
     Workload("1m", _LONG, 1, 1 << 20, short_warm_up=True),
+    Workload("deep-256k", _REFERENCE, 1, 1 << 18, short_warm_up=True),
 ]
 WORKLOADS = {workload.name: workload for workload in _WORKLOADS}
