@@ -1,5 +1,7 @@
 """What a run computes with: PyTorch's kernels one by one, or what torch.compile fuses them into."""
 
+from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +27,7 @@ def eager_kernels(tile_elements: int, device: torch.device) -> Kernels:
     return Kernels(False, run_layer, summed_cross_entropy, AdamW(tile_elements, device))
 
 
-def compiled_kernels() -> Kernels:
+def compiled_kernels(layers: Iterable[torch.nn.Module]) -> Kernels:
     """Nothing is compiled until it first runs. The weights are inputs, so all layers of a kind share their kernels."""
     uncompiled = torch.compiler.disable(attention.attend)
 
@@ -35,4 +37,13 @@ def compiled_kernels() -> Kernels:
         return (attention.attend if plain else uncompiled)(*args, **kwargs)
 
     AttentionInterface.register(attention.STREAMED, attend)
+    for layer in layers:
+        if mixer := getattr(layer, "linear_attn", None):
+            mixer.__class__ = _uncompiled_class(mixer.__class__)
     return Kernels(True, compiled(run_layer), compiled(summed_cross_entropy), CompiledAdamW())
+
+
+@cache
+def _uncompiled_class(original: Any) -> type:
+    """Linear attention loops over the sequence, which the compiler would unroll for each length, in minutes."""
+    return type(original.__name__, (original,), {"forward": torch.compiler.disable(original.forward)})

@@ -50,7 +50,7 @@ from megatrain_tiered.trainer.warm_up import warm_up
 logger = logging.getLogger(__name__)
 
 _TRIAL_SECONDS = 0.2
-_KERNEL_REVISION = 3  # raise it with any change to how a step rounds
+_KERNEL_REVISION = 4  # raise it with any change to how a step rounds
 
 
 @dataclass(frozen=True)

@@ -136,3 +136,17 @@ def test_every_architecture_has_the_same_gradients_compiled(tmp_path, device, na
     assert kernels_of(store) == "compiled"
     assert loss == pytest.approx(expected_loss, rel=1e-6)
     assert relative_error(flat(gradients), flat(expected)) < 2e-5
+
+
+@pytest.mark.slow
+def test_linear_attention_is_not_compiled_again_for_a_longer_sequence(tmp_path):
+    rows, graphs = [row for length in (30, 100, 200) for row in random_rows(2, length, length)], []
+    store = make_store(tmp_path, architecture("qwen3_5_text"))
+    torch.compiler.reset()
+    counters.clear()
+
+    def count_graphs(metrics):
+        graphs.append(counters["stats"]["unique_graphs"])
+
+    mt.train(store, rows, batch_size=2, no_shuffle=True, device="cpu", torch_compile=True, on_step=count_graphs)
+    assert kernels_of(store) == "compiled" and graphs == graphs[:1] * 3
