@@ -1,4 +1,4 @@
-"""plan against what train then does, against runs that were measured on an H200, and against simple bounds."""
+"""plan against what train then does, against runs that were measured on a GPU, and against simple bounds."""
 
 import json
 import shutil
@@ -66,15 +66,16 @@ def reference(tmp_path_factory):
     [
         *(("h200", each) for each in ("3.5GiB-gpu-32k", "16GiB-32k", "32GiB-gpu-32k", "32GiB-256k", "32GiB-14b")),
         *(("h200-scale", each) for each in ("whole-7b", "moe-width-in-ram", "long-512k")),
+        ("h100", "long-swapped"),
     ],
 )
-def test_the_runs_that_were_measured_on_an_h200_are_predicted(tmp_path, results, name):
+def test_the_runs_that_were_measured_on_a_gpu_are_predicted(tmp_path, results, name):
     lines = read_lines([Path(depth.__file__).with_name(f"{results}.jsonl")])
-    (run,) = (each for each in lines if each.get("case") == name)
+    *_, run = (each for each in lines if each.get("case") == name)
     case, disk = replace(CASES[name], settings=run["settings"]), run.get("disk_bytes_per_second")
     (tmp_path / "config.json").write_text(json.dumps(case.workload.model.config()))
     options = {"host_memory": "126GiB"} | train_options(case)
-    plan = mt.plan(tmp_path, gpu_model="H200", disk_bandwidth=disk or "3GB/s", **options)
+    plan = mt.plan(tmp_path, gpu_model=results.partition("-")[0], disk_bandwidth=disk or "3GB/s", **options)
     assert plan["step_seconds"] == pytest.approx(run["step_seconds"], rel=0.15)
     for memory in ("host_bytes", "gpu_bytes"):
         assert 1 <= plan[memory] / run[f"peak_{memory}"] <= 1.1
