@@ -1,6 +1,5 @@
 """What a run computes with: PyTorch's kernels one by one, or what torch.compile fuses them into."""
 
-from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,10 +9,11 @@ from transformers import AttentionInterface
 from megatrain_tiered.compiling import compiled
 from megatrain_tiered.model import attention
 from megatrain_tiered.model.loss import Criterion, summed_cross_entropy
-from megatrain_tiered.model.stages import LayerRunner, run_layer
+from megatrain_tiered.model.stages import LayerRunner, StagedModel, run_layer
 from megatrain_tiered.optim.adamw import AdamW, CompiledAdamW
 
 _NOT_PLAIN = ("sliding_window", "softcap", "s_aux", "documents")
+_ATTENTION_NAMES = ("linear_attn", "self_attn")
 
 
 class Kernels(NamedTuple):
@@ -27,7 +27,7 @@ def eager_kernels(tile_elements: int, device: torch.device) -> Kernels:
     return Kernels(False, run_layer, summed_cross_entropy, AdamW(tile_elements, device))
 
 
-def compiled_kernels(layers: Iterable[torch.nn.Module]) -> Kernels:
+def compiled_kernels(staged: StagedModel) -> Kernels:
     """Nothing is compiled until it first runs. The weights are inputs, so all layers of a kind share their kernels."""
     uncompiled = torch.compiler.disable(attention.attend)
 
@@ -37,10 +37,15 @@ def compiled_kernels(layers: Iterable[torch.nn.Module]) -> Kernels:
         return (attention.attend if plain else uncompiled)(*args, **kwargs)
 
     AttentionInterface.register(attention.STREAMED, attend)
-    for layer in layers:
-        if mixer := getattr(layer, "linear_attn", None):
-            mixer.__class__ = _uncompiled_class(mixer.__class__)
+    for mixer in _linear_attentions(staged):
+        mixer.__class__ = _uncompiled_class(mixer.__class__)  # type: ignore[arg-type]
     return Kernels(True, compiled(run_layer), compiled(summed_cross_entropy), CompiledAdamW())
+
+
+def _linear_attentions(staged: StagedModel) -> list[torch.nn.Module]:
+    kinds = getattr(staged.model.config.get_text_config(), "layer_types", None) or ()
+    layers = (layer for layer, kind in zip(staged.layers, kinds, strict=False) if kind == "linear_attention")
+    return [child for layer in layers for name, child in layer.named_children() if name in _ATTENTION_NAMES]
 
 
 @cache

@@ -39,7 +39,7 @@ def warm_up(compute: Compute, work: Work, shaping: Shaping, dataset: Dataset) ->
     batches = [max(shaping.grouping.split(each), key=lambda batch: batch.input_ids.size) for each in trials]
     if work.options.torch_compile:
         logger.info("Compiling, which can take minutes the first time.")
-        start, kernels = time.perf_counter(), compiled_kernels(compute.staged.layers)
+        start, kernels = time.perf_counter(), compiled_kernels(compute.staged)
         try:
             tried = _try_out(replace(compute, kernels=kernels, ranks=ALONE), work, batches)
         except TorchDynamoException as error:

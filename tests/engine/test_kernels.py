@@ -139,9 +139,11 @@ def test_every_architecture_has_the_same_gradients_compiled(tmp_path, device, na
 
 
 @pytest.mark.slow
-def test_linear_attention_is_not_compiled_again_for_a_longer_sequence(tmp_path):
+@pytest.mark.parametrize("name", ["qwen3_5_text", "minimax"])
+def test_linear_attention_is_not_compiled_again_for_a_longer_sequence(tmp_path, name):
     rows, graphs = [row for length in (30, 100, 200) for row in random_rows(2, length, length)], []
-    store = make_store(tmp_path, architecture("qwen3_5_text"))
+    model = architecture(name) if name in NAMES else tiny_model(tiny_config(name, block_size=64, num_local_experts=4))
+    store = make_store(tmp_path, model)
     torch.compiler.reset()
     counters.clear()
 
