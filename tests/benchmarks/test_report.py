@@ -74,15 +74,27 @@ def test_a_plan_holds_within_15_percent_of_the_time_and_up_to_10_percent_over_th
     assert prediction.plan_holds(prediction.against_plan(result("8GiB-32k", 10), plan)["plan_error"]) == holds
 
 
-def test_a_result_is_predicted_again_from_the_speeds_of_its_own_machine():
+def recorded(*names):
     lines = report.read_lines([Path(prediction.__file__).parents[1] / "h200.jsonl"])
-    (machine,), (ours,) = ([each for each in lines if name in each.values()] for name in ("machine", "32GiB-32k"))
+    return [next(each for each in lines if name in each.values()) for name in names]
+
+
+def test_a_result_is_predicted_again_from_the_speeds_of_its_own_machine():
+    machine, ours = recorded("machine", "32GiB-32k")
     halved = {key: rate / (1 + key.startswith(("copy", "duplex"))) for key, rate in machine["speeds"].items()}
     slower = [machine | {"run": "slower", "speeds": halved}, ours | {"run": "slower"}]
     unknown = ours | {"run": "of no machine", "plan": {}}
     _, found, _, found_slower, left = prediction.replanned([machine, ours, *slower, unknown])
     assert prediction.plan_holds(found["plan_error"]) and left == unknown
     assert found_slower["plan"]["step_seconds"] > 1.5 * found["plan"]["step_seconds"]
+
+
+def test_a_case_that_waits_for_the_disk_is_predicted_from_its_own_trial_and_through_kvikio_if_it_had_one():
+    machine, ours = recorded("machine", "3.5GiB-32k")
+    trials = [{"disk_bytes_per_second": 1e9}, {"disk_bytes_per_second": 2e9}, {"gds_bytes_per_second": 1e9}]
+    _, *found = prediction.replanned([machine, *(ours | each for each in trials)])
+    slow, fast, through_kvikio = (each["plan"]["step_seconds"] for each in found)
+    assert slow == through_kvikio == pytest.approx(2 * fast, rel=0.02)
 
 
 def test_the_tables():
