@@ -71,11 +71,17 @@ def reference(tmp_path_factory):
 )
 def test_the_runs_that_were_measured_on_a_gpu_are_predicted(tmp_path, results, name):
     lines = read_lines([Path(depth.__file__).with_name(f"{results}.jsonl")])
-    *_, run = (each for each in lines if each.get("case") == name)
-    case, disk = replace(CASES[name], settings=run["settings"]), run.get("disk_bytes_per_second")
+    runs = [each for each in lines if each.get("case") == name]
+    assert runs
+    for run in runs:
+        assert_predicted(tmp_path, run, gpu_model=results.partition("-")[0])
+
+
+def assert_predicted(tmp_path, run, gpu_model):
+    case, disk = replace(CASES[run["case"]], settings=run["settings"]), run.get("disk_bytes_per_second")
     (tmp_path / "config.json").write_text(json.dumps(case.workload.model.config()))
     options = {"host_memory": "126GiB"} | train_options(case)
-    plan = mt.plan(tmp_path, gpu_model=results.partition("-")[0], disk_bandwidth=disk or "3GB/s", **options)
+    plan = mt.plan(tmp_path, gpu_model=gpu_model, disk_bandwidth=disk or "3GB/s", **options)
     assert plan["step_seconds"] == pytest.approx(run["step_seconds"], rel=0.15)
     for memory in ("host_bytes", "gpu_bytes"):
         assert 1 <= plan[memory] / run[f"peak_{memory}"] <= 1.1
