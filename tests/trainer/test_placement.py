@@ -10,6 +10,7 @@ import torch
 
 import megatrain_tiered as mt
 from megatrain_tiered.engine.transfers import Transfers
+from megatrain_tiered.planning.choices import MICRO_BATCH_TOKENS
 from megatrain_tiered.planning.footprint import Footprint
 from megatrain_tiered.quantities import GIB, KIB, MIB
 from tests.fake_kvikio import fake_kvikio
@@ -203,3 +204,35 @@ def test_streams_keep_their_order_when_copies_and_kernels_are_long(tmp_path, mon
     assert status_of(tmp_path / "held")["scheduler"]["held"] > 0
     monkeypatch.setattr("megatrain_tiered.engine.lanes._CudaLane._wait", lambda self, events: torch.cuda.synchronize())
     assert found == [run("in-turn", 0)] * 4
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize("tokens", [16384, 1024], ids=["whole", "sliced"])
+def test_long_rows_are_bit_identical_with_deterministic_algorithms(tmp_path, monkeypatch, caplog, tokens):
+    """The attention is Qwen2.5-7B's. Without that switch, two runs of the same options differ."""
+    pytest.importorskip("kvikio")
+    monkeypatch.setitem(MICRO_BATCH_TOKENS, "cuda", tokens)
+    attention = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}
+    tiny_config(**attention, num_hidden_layers=3, max_position_embeddings=2048).save_pretrained(tmp_path / "source")
+    store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
+    rows = random_rows(12, 2048, 2048)
+
+    def run(name, **options):
+        mt.train(store, rows, device="cuda", batch_size=4, output_dir=tmp_path / name, **options)
+        return masters(tmp_path / name)
+
+    with caplog.at_level(logging.INFO, logger="megatrain_tiered"):
+        in_ram = run("direct", io="direct")
+    assert ("run in slices" in caplog.text) == (tokens < 2048)
+    assert not flat(in_ram).equal(flat(masters(store)))
+    assert_same_bits(run("gds", io="gds", cache_size="128MiB", gpu_tier="off"), in_ram)
+    assert metrics_of(tmp_path / "gds")[-1]["disk_read_bytes"] > 0
