@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.speed.workloads import WORKLOADS, Workload
-from megatrain_tiered.quantities import GIB, parse_size
+from megatrain_tiered.quantities import GIB, MIB, parse_size
+from megatrain_tiered.schedule import SMALLEST_CACHE_SLOTS
+from megatrain_tiered.store.layout import SMALLEST_CHUNK_BYTES
 
 OURS = "megatrain-tiered"
 INFINITY, ZERO3, REFLOW, FSDP2, PLAIN = "ZeRO-Infinity", "ZeRO-3 CPU", "ReFlow", "FSDP2", "plain PyTorch"
@@ -51,7 +53,8 @@ class Case:
         workload, settings = self.workload.tiny(), dict(self.settings)
         if self.system == OURS:
             room_bytes = settings.pop("host_memory", None) or settings["cache_size"]
-            settings["cache_size"] = room_bytes * workload.model.parameters // self.workload.model.parameters
+            share_bytes = room_bytes * workload.model.parameters // self.workload.model.parameters
+            settings["cache_size"] = max(share_bytes, SMALLEST_CACHE_SLOTS * SMALLEST_CHUNK_BYTES)
             settings.pop("gpu_memory", None)
         else:
             settings["micro_batch_size"] = 4
@@ -89,6 +92,7 @@ def _wide(name: str, workload: str, cached: float) -> Case:
 
 
 _HOST_GIB = {3.5: 2, 8: 3, 16: 3, 32: 2}  # and the steps until the cache has settled on what it keeps
+_LEAST_CACHE = {"cache_size": 128 * MIB, "gpu_tier": "activations", "torch_compile": False}
 _CASES = [
     *(
         replace(_ours(f"{gib}GiB-32k", "32k", gib, gpu_tier="activations"), warm_steps=steps)
@@ -99,6 +103,8 @@ _CASES = [
     _ours("32GiB-14b", "14b", 32, gpu_tier="activations"),
     *(_ours(f"32GiB-recompute-{each}", each, 32, gpu_tier="off") for each in ("32k", "14b")),
     _ours("3.5GiB-gds-32k", "32k", 3.5, gpu_tier="activations", io="gds"),
+    _case("128MiB-32k", OURS, "32k", **_LEAST_CACHE),
+    _case("128MiB-gds-32k", OURS, "32k", **_LEAST_CACHE, io="gds"),
     *(_case(f"infinity-{each}", INFINITY, each) for each in ("32k", "256k")),
     *(_case(f"reflow-{each}", REFLOW, each) for each in ("32k", "256k")),
     *(_case(f"zero3-{each}", ZERO3, each) for each in ("32k", "256k", "14b")),
@@ -113,6 +119,7 @@ _CASES = [
     _ours("whole-7b", "7b", 64, 24),
     *(_ours(f"long-{each}", each, 64, torch_compile=False) for each in ("512k", "1m")),  # slices are not compiled
     _ours("long-swapped", "deep-256k", 64, torch_compile=False, gpu_tier="off"),
+    _ours("long-on-disk", "deep-512k", 4, torch_compile=False, gpu_tier="off"),
     _ours("small-gpu", "14b-full-vocabulary", 64, 8.5),
 ]
 CASES = {case.name: case for case in _CASES}
@@ -135,6 +142,7 @@ ROWS = {
         Target("32GiB-recompute-14b", against=("zero3-14b",)),
     ],
     "gds": [Target("3.5GiB-gds-32k", against=("3.5GiB-32k",))],
+    "gds-least-cache": [Target("128MiB-gds-32k", against=("128MiB-32k",))],
     "123b-width": [Target("123b-width", "layer_tflops", least=430)],
     "72b-width": [Target("72b-width", "layer_tflops", least=430)],
     "moe-width": [Target("moe-width", "layer_share", least=0.9)],
@@ -143,6 +151,7 @@ ROWS = {
     "long-512k": [Target("long-512k", "floor_share", least=0.9), Target("long-512k", _RESERVED, most=1.1)],
     "long-1m": [Target("long-1m", "budget_share", most=1), Target("long-1m", _RESERVED, most=1.1)],
     "long-swapped": [Target("long-swapped", "floor_share"), Target("long-swapped", _RESERVED, most=1.1)],
+    "long-on-disk": [Target("long-on-disk", "floor_share"), Target("long-on-disk", _RESERVED, most=1.1)],
     "small-gpu": [Target("small-gpu", "budget_share", most=1)],
 }
 NEED_FLOORS = {each.case for row in ROWS.values() for each in row if each.figure in ("floor_share", "layer_share")}

@@ -151,5 +151,6 @@ _WORKLOADS = [
     Workload("512k", _LONG, 1, 1 << 19, short_warm_up=True),
     Workload("1m", _LONG, 1, 1 << 20, short_warm_up=True),
     Workload("deep-256k", _REFERENCE, 1, 1 << 18, short_warm_up=True),
+    Workload("deep-512k", replace(_REFERENCE, layers=4), 1, 1 << 19, short_warm_up=True),
 ]
 WORKLOADS = {workload.name: workload for workload in _WORKLOADS}
