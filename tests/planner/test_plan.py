@@ -66,7 +66,7 @@ def reference(tmp_path_factory):
     [
         *(("h200", each) for each in ("3.5GiB-gpu-32k", "16GiB-32k", "32GiB-gpu-32k", "32GiB-256k", "32GiB-14b")),
         *(("h200-scale", each) for each in ("whole-7b", "moe-width-in-ram", "long-512k")),
-        ("h100", "long-swapped"),
+        *(("h100", each) for each in ("long-swapped", "128MiB-gds-32k")),
     ],
 )
 def test_the_runs_that_were_measured_on_a_gpu_are_predicted(tmp_path, results, name):
@@ -86,7 +86,8 @@ def assert_predicted(tmp_path, run, gpu_model):
     for memory in ("host_bytes", "gpu_bytes"):
         assert 1 <= plan[memory] / run[f"peak_{memory}"] <= 1.1
     moved = [each["disk_read_bytes"] + each["disk_write_bytes"] for each in (plan, run)]
-    smaller = run["cache_bytes"] - plan["cache_bytes"] if disk else 0  # the plan leaves more to the runtime
+    automatic = disk and "cache_size" not in options
+    smaller = run["cache_bytes"] - plan["cache_bytes"] if automatic else 0  # the plan leaves more to the runtime
     assert moved[0] == pytest.approx(moved[1] + 2 * smaller, rel=0.01)
     assert plan["bottleneck"] == ("disk" if disk else "compute")
 
