@@ -10,7 +10,6 @@ import torch
 
 import megatrain_tiered as mt
 from megatrain_tiered.engine.transfers import Transfers
-from megatrain_tiered.planning.choices import MICRO_BATCH_TOKENS
 from megatrain_tiered.planning.footprint import Footprint
 from megatrain_tiered.quantities import GIB, KIB, MIB
 from tests.fake_kvikio import fake_kvikio
@@ -25,6 +24,7 @@ from tests.support import (
     tensors_in,
     tiny_config,
     tiny_model,
+    with_slices,
     with_spare_gpu_memory,
 )
 
@@ -220,7 +220,7 @@ def deterministic(monkeypatch):
 def test_long_rows_are_bit_identical_with_deterministic_algorithms(tmp_path, monkeypatch, caplog, tokens):
     """The attention is Qwen2.5-7B's. Without that switch, two runs of the same options differ."""
     pytest.importorskip("kvikio")
-    monkeypatch.setitem(MICRO_BATCH_TOKENS, "cuda", tokens)
+    with_slices(monkeypatch, tokens)
     attention = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}
     tiny_config(**attention, num_hidden_layers=3, max_position_embeddings=2048).save_pretrained(tmp_path / "source")
     store = mt.convert(tmp_path / "source", tmp_path / "store", random_init=True).path
