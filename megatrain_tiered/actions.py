@@ -52,7 +52,8 @@ class Role(Enum):
     ATTENTION = auto()
     ACCUMULATOR = auto()
     TIED_ACCUMULATOR = auto()
-    STAGING = auto()  # for tiles on their way through the update
+    STAGING = auto()  # for the state of tiles on their way through the update
+    STAGED_GRADIENT = auto()  # the rest of a staging buffer, which does not come back and so is free sooner
 
 
 class Phase(NamedTuple):
@@ -73,14 +74,15 @@ STAGINGS = 4
 """On a GPU: one each on its way up, being updated and on its way down, and one that keeps the link busy while the
 update waits for a long matrix product to end."""
 
-_STAGE, _UNSTAGE = Phase(UPLOAD, writes=(Role.STAGING,)), Phase(DOWNLOAD, reads=(Role.STAGING,))
+_STAGED = (Role.STAGING, Role.STAGED_GRADIENT)
+_STAGE, _UNSTAGE = Phase(UPLOAD, writes=_STAGED), Phase(DOWNLOAD, reads=(Role.STAGING,))
 _FORWARD = Phase(COMPUTE, (Role.WEIGHTS, Role.INPUT), (Role.OUTPUT, Role.ATTENTION))
 PHASES: dict[Action, tuple[Phase, ...]] = {
     Action.LOAD: (Phase(UPLOAD, writes=(Role.WEIGHTS,)),),
-    Action.UPDATE: (_STAGE, Phase(UPDATE, writes=(Role.STAGING, Role.WEIGHTS)), _UNSTAGE),
-    Action.APPLY: (_STAGE, Phase(UPDATE, (Role.WEIGHTS,), (Role.STAGING,)), _UNSTAGE),
+    Action.UPDATE: (_STAGE, Phase(UPDATE, writes=(*_STAGED, Role.WEIGHTS)), _UNSTAGE),
+    Action.APPLY: (_STAGE, Phase(UPDATE, (Role.WEIGHTS,), _STAGED), _UNSTAGE),
     Action.CLIP: (),
-    Action.DIRECT: (_STAGE, Phase(UPDATE, writes=(Role.STAGING,)), _UNSTAGE),
+    Action.DIRECT: (_STAGE, Phase(UPDATE, writes=_STAGED), _UNSTAGE),
     Action.ORTHOGONALISE: (Phase(UPDATE),),
     Action.GATHER: (Phase(EXCHANGE, writes=(Role.WEIGHTS,)),),
     Action.FORWARD: (_FORWARD,),
@@ -147,17 +149,19 @@ class BufferMap:
 
     @cache  # noqa: B019, since a map is three numbers
     def phases(
-        self, action: Action, stage: int | None, staging: int | None = None, pane: int = 0
+        self, action: Action, stage: int | None, staging: int | None = None, pane: int = 0, *, state: bool = True
     ) -> tuple[Dependencies, ...]:
         """Resolve the action's phases. Without a stage or a staging buffer, their roles are left out.
 
-        Where the hidden buffers are a window, each micro-batch uses one `pane` of them.
+        Where the hidden buffers are a window, each micro-batch uses one `pane` of them. Without `state`, only a
+        gradient is staged.
         """
 
         def places(roles: tuple[Role, ...]) -> tuple[Place, ...]:
-            found = [self.place(role, stage) for role in roles if role is not Role.STAGING and stage is not None]
+            found = [self.place(role, stage) for role in roles if role not in _STAGED and stage is not None]
             found = [(kind, index + 2 * pane * (kind == "hidden")) for kind, index in found]
-            found += [("staging", staging)] if Role.STAGING in roles and staging is not None else []
+            staged = _STAGED if state else (Role.STAGED_GRADIENT,)
+            found += [(role.name, staging) for role in roles if role in staged and staging is not None]
             # The embedding and the head may overlap in the middle of the two weight buffers.
             return (*found, *[("weights", 2)] * (Role.WEIGHTS in roles and stage in (0, self.head)))
 

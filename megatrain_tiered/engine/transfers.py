@@ -58,7 +58,7 @@ class Transfers:
         if moved := [lease for lease in leases if lease.access.chunk.plane not in planes]:
             index, staging, _ = self._stage(operation, moved)
             planes = staging.first(stop - start) | planes
-        _, updating, returning = self._phases(action, operation.stage, index)
+        _, updating, returning = self._phases(action, operation.stage, index, state=_has_state(moved))
         with self._streams.run(updating, label, after=fences):
             if any(lease.access.mode is Mode.CREATE for lease in moved):
                 in_buffer = self._buffers.placed[self._buffers.stage_of(operation.unit)][operation.unit].values[
@@ -139,7 +139,8 @@ class Transfers:
     def _stage(self, operation: Operation, leases: list[Lease]) -> tuple[int, StagingBuffer, Fence]:
         """Copy what the leases hold to the next staging buffer. Returns its index, itself, and the end of the copy."""
         index, staging = next(self._stagings)
-        phase, locate = self._phases(Action.UPDATE, operation.stage, index)[0], self._in(staging, operation.span[0])
+        phase = self._phases(Action.UPDATE, operation.stage, index, state=_has_state(leases))[0]
+        locate = self._in(staging, operation.span[0])
         read = [lease for lease in leases if lease.access.mode is not Mode.CREATE]
         return index, staging, self._copy(phase, self._label(operation), read, locate, to_device=True)
 
@@ -182,3 +183,7 @@ class Transfers:
                 target, source = (locate(lease), lease.data) if to_device else (lease.data, locate(lease))
                 target.copy_(source, non_blocking=True)
         return self._streams.last_event
+
+
+def _has_state(leases: list[Lease]) -> bool:
+    return any(lease.access.chunk.plane != GRADIENT for lease in leases)

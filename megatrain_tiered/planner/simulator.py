@@ -18,7 +18,7 @@ from megatrain_tiered.cache.simulation import Sample
 from megatrain_tiered.chunks import Access, Chunk, Mode
 from megatrain_tiered.common.counters import COMPUTE, DOWNLOAD, EXCHANGE, RESTORE, SAVE, UPDATE, UPLOAD, Traffic
 from megatrain_tiered.operations import Operation
-from megatrain_tiered.planes import ACTIVATION
+from megatrain_tiered.planes import ACTIVATION, GRADIENT
 from megatrain_tiered.planner.costs import Costs
 from megatrain_tiered.schedule import Scheduler, slice_shares
 from megatrain_tiered.sizing.speeds import Speeds
@@ -146,9 +146,12 @@ class StepSimulator:
 
     def _issue(self, operation: Operation, weight: float, after: float) -> float:
         """Run the operation's phases, and return when it has finished with its slots."""
-        staging = next(self._stagings) if operation.action in STAGED else None
+        moved = {each.chunk.plane for each in self._far_and_near(operation)[0]} if operation.action in STAGED else set()
+        staging = next(self._stagings) if moved else None
         pane = self.scheduler.pane(operation.micro_batch)
-        phases = self.scheduler.buffer_map.phases(operation.action, operation.stage, staging, pane)
+        phases = self.scheduler.buffer_map.phases(
+            operation.action, operation.stage, staging, pane, state=moved != {GRADIENT}
+        )
         for phase, seconds in zip(phases, self._seconds(operation), strict=True):
             if seconds is not None:
                 after = self._run(phase, weight * seconds, after)
@@ -187,11 +190,16 @@ class StepSimulator:
         up, down = self._copying(operation)
         return [up, elements * self.costs.update_seconds_per_element, down] if action in STAGED else [up or down]
 
-    def _copying(self, operation: Operation) -> tuple[float, float]:
-        """Return the seconds of the operation's copies to the device, and from it."""
+    def _far_and_near(self, operation: Operation) -> tuple[list[Access], list[Access]]:
+        """Return the operation's accesses to host memory, and to the device's."""
         far: list[Access] = [access for access in operation.tier_accesses if access.chunk not in self.gpu_tier]
         near = [access for access in operation.tier_accesses if access.chunk in self.gpu_tier]
         (near if self.cache_on_gpu else far).extend(operation.accesses)
+        return far, near
+
+    def _copying(self, operation: Operation) -> tuple[float, float]:
+        """Return the seconds of the operation's copies to the device, and from it."""
+        far, near = self._far_and_near(operation)
         (up, down), speeds = _directions(far), self.speeds
         both = (up + down) / speeds.duplex_bytes_per_second if self.on_gpu and up and down else 0.0
         efficiency = COPY_EFFICIENCY if self.on_gpu else 1.0
