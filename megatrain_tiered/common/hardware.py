@@ -13,7 +13,7 @@ import torch
 from megatrain_tiered.common.quantities import MIB, format_size
 from megatrain_tiered.errors import BudgetError, OptionError
 
-_MOST_TOKENISING_WORKERS = 8  # more would wait for the process that reads the rows
+_MOST_TOKENISING_WORKERS = 12  # more would wait for the process that reads the rows
 _TOKENISING_WORKER_BYTES = 128 * MIB  # its batch, and the pages of its parent that it comes to write to
 _TOKENIZER_BYTES = 512 * MIB  # with a vocabulary of 256k, while it loads
 

@@ -50,7 +50,7 @@ def trim_heap() -> None:
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Keep the garbage collector off what exists now. Walking torch and transformers would idle the GPU for 0.4 s."""
+    """Keep the garbage collector off what exists now. Each walk through torch and transformers takes 0.4 s."""
     gc.freeze()
     try:
         yield

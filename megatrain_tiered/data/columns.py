@@ -40,7 +40,12 @@ NEEDS_DPO = (
 
 def plain_name(column: Any) -> str:
     """Normalise a column's name: case, padding, and spaces or dashes for underscores make no difference."""
-    return "_".join(str(column).replace("\ufeff", "").replace("-", " ").casefold().split())
+    return _plain(str(column))
+
+
+@functools.lru_cache  # each message of each row asks for the same few
+def _plain(name: str) -> str:
+    return "_".join(name.replace("\ufeff", "").replace("-", " ").casefold().split())
 
 
 class Columns:

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from megatrain_tiered.common.machine import frozen_heap
 from megatrain_tiered.common.progress import Progress, no_progress
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.data import token_cache
@@ -206,7 +207,8 @@ def _build(pipeline: Pipeline, folder: Path, key: str, progress: Progress) -> di
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     try:
-        hashes = token_cache.write_sequences(staging, _rows(pipeline, progress))
+        with frozen_heap():
+            hashes = token_cache.write_sequences(staging, _rows(pipeline, progress))
         manifest = {
             "key": key,
             "hashes": hashes,

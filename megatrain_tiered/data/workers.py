@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
-_BATCHES_BEFORE_FORKING = 4  # so that small data forks nothing, and what is learnt from the first rows is shared
+_BATCHES_BEFORE_FORKING = 2  # so that small data forks nothing, and what is learnt from the first rows is shared
 _QUEUED_PER_WORKER = 2
 _THREADED = "TOKENIZERS_PARALLELISM"
 _function: Callable[[Any], Iterable[Any]]  # in a worker

@@ -32,8 +32,8 @@ def with_process(batch):
 def test_results_keep_their_order_and_small_data_forks_nothing():
     found, makers = zip(*map_in_order(with_process, numbers(40), 2), strict=True)
     assert found == tuple(range(40))
-    assert set(makers[:4]) == {os.getpid()} and os.getpid() not in makers[4:]
-    assert not any(map(psutil.pid_exists, makers[4:]))
+    assert set(makers[:2]) == {os.getpid()} and os.getpid() not in makers[2:]
+    assert not any(map(psutil.pid_exists, makers[2:]))
 
 
 def test_the_error_of_the_earliest_batch_is_raised_as_it_is():
@@ -116,7 +116,7 @@ def test_the_first_bad_row_is_named_whichever_process_meets_it(loaded):
 
 
 @pytest.mark.parametrize(
-    ("cores", "spare_mib", "workers"), [(64, 8000, 8), (4, 8000, 4), (1, 8000, 0), (64, 930, 3), (64, 600, 0)]
+    ("cores", "spare_mib", "workers"), [(64, 8000, 12), (4, 8000, 4), (1, 8000, 0), (64, 930, 3), (64, 600, 0)]
 )
 def test_workers_fit_the_cores_and_the_budget(monkeypatch, cores, spare_mib, workers):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)))
