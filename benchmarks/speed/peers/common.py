@@ -22,6 +22,11 @@ from megatrain_tiered.common.hardware import choose_device
 Step = Callable[[Sequence[Batch]], torch.Tensor]  # from the micro-batches to their mean loss, with the update
 
 
+def set_up(case: Case) -> torch.device:
+    torch.backends.cuda.enable_cudnn_sdp(case.settings["cudnn"])  # it plans anew for each shape of a micro-batch
+    return choose_device("auto")
+
+
 def build_model(model: Model, dtype: torch.dtype, **implementations: str) -> Any:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**model.config())
@@ -68,7 +73,6 @@ class Stopwatch:
     def __init__(self, case: Case, duration: Duration, device: torch.device) -> None:
         self._case, self._duration, self._on_gpu = case, duration, device.type == "cuda"
         self.steps: list[Result] = []
-        torch.backends.cuda.enable_cudnn_sdp(case.settings["cudnn"])  # it plans anew for each shape of a micro-batch
 
     @property
     def is_over(self) -> bool:

@@ -11,22 +11,21 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 from benchmarks.speed.cases import Case
 from benchmarks.speed.peers.batches import Batch
-from benchmarks.speed.peers.common import Step, build_model, one_rank, time_steps
+from benchmarks.speed.peers.common import Step, build_model, one_rank, set_up, time_steps
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
-from megatrain_tiered.common.hardware import choose_device
 from megatrain_tiered.optim.optimizer import clip_factor
 
 
 def run_plain(case: Case, duration: Duration, scratch: Path) -> Result:
-    device = choose_device("auto")
+    device = set_up(case)
     model = _model(case, torch.bfloat16, device)
     step = _step(model, lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM))
     return time_steps(case, duration, device, step)
 
 
 def run_fsdp2(case: Case, duration: Duration, scratch: Path) -> Result:
-    device = choose_device("auto")
+    device = set_up(case)
     with one_rank(device, scratch):
         model = _model(case, torch.float32, device)
         policies: dict[str, Any] = {

@@ -7,14 +7,13 @@ import torch
 
 from benchmarks.speed.cases import Case
 from benchmarks.speed.peers.batches import Batch
-from benchmarks.speed.peers.common import model_of, time_steps
+from benchmarks.speed.peers.common import model_of, set_up, time_steps
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.workloads import LEARNING_RATE, WEIGHT_DECAY
-from megatrain_tiered.common.hardware import choose_device
 
 
 def run(case: Case, duration: Duration, scratch: Path) -> Result:
-    if (device := choose_device("auto")).type != "cuda":
+    if (device := set_up(case)).type != "cuda":
         raise ValueError("RoundPipe needs a GPU's streams")
     import roundpipe
     from roundpipe.models import llama

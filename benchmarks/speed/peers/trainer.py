@@ -11,10 +11,9 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.speed.cases import Case
 from benchmarks.speed.peers.batches import micro_batch_size, micro_batches
-from benchmarks.speed.peers.common import Stopwatch, model_of
+from benchmarks.speed.peers.common import Stopwatch, model_of, set_up
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
-from megatrain_tiered.common.hardware import choose_device
 
 
 class _Timing(TrainerCallback):
@@ -34,7 +33,7 @@ class _Timing(TrainerCallback):
 
 
 def run(case: Case, duration: Duration, scratch: Path) -> Result:
-    device, steps = choose_device("auto"), case.settings["warm_steps"] + duration.most_steps
+    device, steps = set_up(case), case.settings["warm_steps"] + duration.most_steps
     arguments = TrainingArguments(
         output_dir=str(scratch),
         use_cpu=device.type == "cpu",

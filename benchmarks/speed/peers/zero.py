@@ -11,10 +11,9 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from benchmarks.speed.cases import INFINITY, REFLOW, Case
 from benchmarks.speed.peers.batches import Batch, micro_batch_size
-from benchmarks.speed.peers.common import build_model, one_rank, time_steps
+from benchmarks.speed.peers.common import build_model, one_rank, set_up, time_steps
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
-from megatrain_tiered.common.hardware import choose_device
 
 
 def build(builder: str) -> None:
@@ -69,7 +68,7 @@ def config(case: Case, folder: Path) -> dict[str, Any]:
 
 def run(case: Case, duration: Duration, scratch: Path) -> Result:
     os.environ["DS_PIN_MEMORY_BACKEND"] = case.settings["pin"]
-    deepspeed, device, settings = _deepspeed(), choose_device("auto"), config(case, scratch)
+    deepspeed, device, settings = _deepspeed(), set_up(case), config(case, scratch)
     if case.system == REFLOW and device.type != "cuda":
         raise ValueError("ReFlow needs a GPU's streams")
     with one_rank(device, scratch) as backend:
