@@ -27,7 +27,7 @@ from megatrain_tiered.common.counters import split_time
 from megatrain_tiered.common.hardware import peak_resident_bytes, resident_bytes
 from megatrain_tiered.common.machine import frozen_heap, keep_heap_small
 from megatrain_tiered.config import TrainOptions
-from megatrain_tiered.operations import accesses_of
+from megatrain_tiered.operations import course_of
 from megatrain_tiered.planes import DEFAULT_PLANES
 from megatrain_tiered.planner.plan import predict
 from megatrain_tiered.planner.prediction import Prediction
@@ -89,7 +89,7 @@ def time_steps(prediction: Prediction, disk: Disk, steps: int) -> dict[str, Any]
         shape = [sizes[0] - number * token_bytes, *sizes[1:]]
         steady = placement.scheduler.step(shape, update=True)
         operations = steady if number else placement.scheduler.step(shape, update=False)
-        cache.plan(accesses_of(operations), accesses_of(steady))
+        cache.plan(course_of(operations, steady))
         for index, operation in enumerate(operations):
             cache.raise_failure()
             if operation.action is Action.HEAD and operation.micro_batch == 0:

@@ -22,7 +22,7 @@ from megatrain_tiered.chunks import Mode
 from megatrain_tiered.common.machine import frozen_heap, require_space
 from megatrain_tiered.common.quantities import KIB, MIB
 from megatrain_tiered.errors import MegatrainError
-from megatrain_tiered.operations import Operation, UnitShape, accesses_of
+from megatrain_tiered.operations import Operation, UnitShape, accesses_of, course_of
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.sizing.measure import disk_speeds
 from megatrain_tiered.store import creation
@@ -115,7 +115,7 @@ def _step(
     cache: ChunkCache, operations: Sequence[Operation], forecast: Sequence[Operation], pattern: np.ndarray | None
 ) -> None:
     """As the engine does, with a device that takes no time."""
-    cache.plan(accesses_of(operations), accesses_of(forecast))
+    cache.plan(course_of(operations, forecast))
     for operation in operations:
         if count := len(operation.accesses):
             for lease in cache.acquire(count):

@@ -1,5 +1,6 @@
 """A chunk, and an access to one: the terms that the store, the cache and the schedule share."""
 
+from collections.abc import Container, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -31,6 +32,15 @@ class Access(NamedTuple):
     def changes_state(self) -> bool:
         """Whether it changes a chunk that belongs in a checkpoint."""
         return self.mode is not Mode.READ and self.chunk.plane not in SPILLS
+
+
+class Course(NamedTuple):
+    """What the cache knows of a schedule."""
+
+    accesses: Sequence[Access]
+    forecast: Sequence[Access] = ()  # what will likely follow
+    turns: Sequence[int] = ()  # the places within those two, end to end, where forward or a pass ends
+    exposed: Container[str] = ()  # the units whose misses no compute would hide
 
 
 def overlaps(spans: tuple[Span, ...], start: int, stop: int) -> list[Span]:

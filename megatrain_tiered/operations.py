@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from megatrain_tiered.actions import Action, BufferMap
-from megatrain_tiered.chunks import Access, Chunk, Mode, Span, cut, overlaps
+from megatrain_tiered.chunks import Access, Chunk, Course, Mode, Span, cut, overlaps
 from megatrain_tiered.common.quantities import round_up
 from megatrain_tiered.distributed.tile_owners import Round, deal_tiles
 from megatrain_tiered.planes import (
@@ -52,6 +52,21 @@ class UnitShape:
 
 def accesses_of(operations: Iterable[Operation]) -> list[Access]:
     return [access for operation in operations for access in operation.accesses]
+
+
+def exposed_units(operations: Iterable[Operation]) -> set[str]:
+    """Name the units that the first two stages move, since no layer's compute hides their transfers."""
+    return {access.chunk.unit for each in operations if each.stage in (0, 1) for access in each.accesses}
+
+
+def course_of(operations: Sequence[Operation], forecast: Sequence[Operation]) -> Course:
+    turns, place = [], 0
+    for operation in chain(operations, forecast):
+        if operation.accesses:
+            place += len(operation.accesses)
+        elif operation.action is Action.BEGIN_PASS or (operation.action is Action.HEAD and not operation.micro_batch):
+            turns.append(place)
+    return Course(accesses_of(operations), accesses_of(forecast), turns, exposed_units(forecast))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ order, so the oldest unfinished one can always run. Early writes have threads of
 import threading
 import time
 from _thread import LockType
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 from queue import SimpleQueue
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ from megatrain_tiered.cache.arena import Arena, DeviceArena
 from megatrain_tiered.cache.leases import Fence, Lease, Lender
 from megatrain_tiered.cache.residency import ComingWrite, Residency, Transfer
 from megatrain_tiered.cache.write_ahead import WriteAhead
-from megatrain_tiered.chunks import Access, Chunk
+from megatrain_tiered.chunks import Access, Chunk, Course
 from megatrain_tiered.common.counters import DISK_WAIT, Interval, Traffic
 from megatrain_tiered.store.threads import IO_THREADS
 
@@ -60,10 +60,10 @@ class ChunkCache:
         for worker in self._workers:
             worker.start()
 
-    def plan(self, accesses: Sequence[Access], forecast: Sequence[Access] = ()) -> None:
+    def plan(self, course: Course) -> None:
         """Begin a schedule. `acquire` and `release` then walk along it."""
         self._ahead.cancel()
-        self._residency.plan(accesses, forecast)
+        self._residency.plan(course)
         self._admit(0)
 
     def write_ahead(self, counts: Iterable[int]) -> None:

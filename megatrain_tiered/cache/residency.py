@@ -17,20 +17,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from heapq import heappop, heappush
+from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
-from megatrain_tiered.cache.policy import DIRTY, POLICIES, SHORT, STREAMED
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.cache.policy import POLICIES, Lru
+from megatrain_tiered.chunks import Access, Chunk, Course, Mode
 from megatrain_tiered.common.counters import Traffic
-from megatrain_tiered.planes import MOMENT_SCALES, SPILLS, WEIGHT
+from megatrain_tiered.planes import SPILLS
 
 _FEW_PREFETCHED, _MOST_PREFETCHED = 20, 32  # for 16 disk threads. Each is a slot that caches nothing
 _REACH = 8  # how far the cursor looks past hits for the next miss, in multiples of the prefetch depth
-_READ, _CREATE, _CONSUME = Mode.READ, Mode.CREATE, Mode.CONSUME
+_READ, _UPDATE, _CREATE, _CONSUME = Mode.READ, Mode.UPDATE, Mode.CREATE, Mode.CONSUME
 _NO_SLOT = -1
-_USED_TWICE = frozenset({WEIGHT, *SPILLS})  # in a step. The other planes are used once, by the update
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread most evenly
 
 Transfer = tuple[int, Access | None, Access | None]
 """A slot, the chunk to write back from it, and the chunk to read into it after that."""
@@ -49,17 +48,29 @@ def prefetch_depth(slots: int) -> int:
     return min(slots // 2, _FEW_PREFETCHED + slots // 128, _MOST_PREFETCHED)
 
 
+def keeps_all_changed(accesses: Iterable[Access], slots: int) -> bool:
+    """Whether a cache has room for all that the accesses change, and to prefetch. It then evicts only the others."""
+    changed, room = set(), slots - prefetch_depth(slots)
+    for chunk, mode, _ in accesses:
+        if mode is _CREATE or mode is _UPDATE:
+            changed.add(chunk)
+            if len(changed) > room:
+                return False
+    return True
+
+
 class Residency:
     """Assigns chunks to slots along a schedule. A chunk for which `is_zero` holds has no file, and costs no read."""
 
     def __init__(self, slots: int, policy: str, is_zero: Callable[[Chunk], bool] = lambda chunk: False) -> None:
         self._new_policy, self._is_zero = POLICIES[policy], is_zero
-        self._policy = self._new_policy(slots)
+        self._policy = self._new_policy(slots, [0], ())
+        # If all that the schedule changes can stay, dirty chunks with a use before `_kept_until` are offered here.
+        self._last_resort, self._kept_until = Lru(slots, [0], ()), 0
         self._depth = prefetch_depth(slots)
         self._free = list(range(slots))  # a heap, so that chunks which come in a row tend to lie in a row
         self._written: set[Chunk] = set()  # since the last `clean`, for the first time; `is_zero` may not know yet
         self._traffic = Traffic()
-        self._streamed_share = 0.0  # of the state: what does not fit
         self._was_full = False
         self.evicted_writes = 0  # how many `admit` has named
         # By slot:
@@ -77,8 +88,9 @@ class Residency:
         self._released = self._admitted = 0
         self._prefetched: deque[int] = deque()  # places between the cursors that needed a slot
 
-    def plan(self, accesses: Sequence[Access], forecast: Sequence[Access] = ()) -> None:
-        """Start on `accesses`, dropping what is left of the last schedule. `forecast` is what will likely follow."""
+    def plan(self, course: Course) -> None:
+        """Start on a schedule, dropping what is left of the last."""
+        (accesses, forecast, turns, exposed), slots = course, len(self._slot_contents)
         self._schedule = [*accesses, *forecast[: _REACH * self._depth]]  # the prefetch cursor gets no further
         self._certain, self._released, self._admitted = len(accesses), 0, 0
         self._prefetched.clear()
@@ -91,23 +103,24 @@ class Residency:
             next_use[place] = first_use.get(chunk) or never + place
             first_use[chunk] = place
 
-        state = sum(chunk.plane not in _USED_TWICE for chunk in first_use)
-        resident = sum(each is not None and each.chunk.plane not in _USED_TWICE for each in self._slot_contents)
-        share = 1 - (resident + (0 if self._was_full else len(self._free))) / max(1, state)
-        self._streamed_share = share if share < 0.5 else 0.0  # with more the disk is busy anyway, and only bytes count
-        self._policy = self._new_policy(len(self._slot_contents))
-        for slot, (chunk, mode, _) in self._residents():
+        outlook = slots, sorted({0, *turns, len(accesses), count}), exposed
+        self._policy, self._last_resort = self._new_policy(*outlook), Lru(*outlook)
+        residents = list(self._residents())
+        dirty = (each._replace(mode=_UPDATE) for slot, each in residents if self._dirty[slot])
+        self._kept_until = count * keeps_all_changed(chain(accesses, dirty), slots)
+        for slot, (chunk, mode, _) in residents:
             place = first_use.get(chunk, never)
             following = (
                 None if place >= count else accesses[place] if place < len(accesses) else forecast[place - count]
             )
-            unwanted = chunk.plane in SPILLS and (following is None or following.mode is _CREATE)
+            replaced = following is not None and following.mode is _CREATE
+            unwanted = (replaced or not following) if chunk.plane in SPILLS else (replaced and not self._dirty[slot])
             if unwanted or (self._fresh[slot] and mode is _CREATE):  # the second has a slot, but no contents yet
-                self._slot_contents[slot] = None  # left by a step that was cut short, or by an update that was skipped
+                self._slot_contents[slot] = None  # left by a step that was cut short, a skipped update or a commit
                 heappush(self._free, slot)
                 continue
             self._due[slot] = place
-            self._policy.add(slot, place, self._dirty[slot] and self._dirty_kind(chunk))
+            self._offer(slot, -1, place, chunk)
             if place < near:
                 self._slot_at[place] = slot
 
@@ -127,10 +140,10 @@ class Residency:
             if place >= self._certain and self._schedule[place].mode is _CREATE:  # a forecast may read, but not create
                 break
             if slot == _NO_SLOT:
-                found = heappop(self._free) if self._free else self._policy.evict(place)
-                if found is None:
-                    if place >= required:
-                        break
+                found = heappop(self._free) if self._free else self._policy.evict(place, needed=place < required)
+                if found is None and place >= required:
+                    break
+                if found is None and (found := self._last_resort.evict(place, needed=True)) is None:
                     raise RuntimeError(f"{needed} chunks are needed at once, but the cache has fewer slots")
                 slot = slot_at[place] = found
                 self._hand_over(slot, self._schedule[place], transfers)
@@ -172,7 +185,7 @@ class Residency:
                     if next_use < len(self._slot_at):
                         self._slot_at[next_use] = _NO_SLOT
                 else:
-                    self._policy.add(slot, next_use, dirty[slot] and self._dirty_kind(chunk))
+                    self._offer(slot, place, next_use, chunk)
             place += 1
         self._released, prefetched = place, self._prefetched
         while prefetched and prefetched[0] < place:
@@ -193,7 +206,8 @@ class Residency:
             return []
         trial = copy(self)
         vars(trial).update({name: copy(value) for name, value in vars(self).items()})
-        trial._policy, trial._traffic = pickle.loads(pickle.dumps(self._policy)), Traffic()  # deepcopy is slow
+        policies = pickle.loads(pickle.dumps((self._policy, self._last_resort)))  # deepcopy is slow
+        (trial._policy, trial._last_resort), trial._traffic = policies, Traffic()
         writes: list[ComingWrite] = []
         changed: dict[int, int] = {}  # by slot
 
@@ -231,11 +245,10 @@ class Residency:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
-    def _dirty_kind(self, chunk: Chunk) -> int:
-        if chunk.plane == MOMENT_SCALES:
-            return SHORT
-        return (
-            STREAMED if chunk.number * _GOLDEN % 1 < self._streamed_share and chunk.plane not in _USED_TWICE else DIRTY
+    def _offer(self, slot: int, now: int, next_use: int, chunk: Chunk) -> None:
+        dirty = self._dirty[slot]
+        (self._last_resort if dirty and next_use < self._kept_until else self._policy).add(
+            slot, now, next_use, chunk, dirty
         )
 
     def _residents(self) -> Iterator[tuple[int, Access]]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from math import ceil
 
 from megatrain_tiered.cache.residency import Residency, prefetch_depth
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.chunks import Chunk, Mode
 from megatrain_tiered.common.counters import Traffic
-from megatrain_tiered.operations import Operation, accesses_of
+from megatrain_tiered.operations import Operation, accesses_of, course_of
 from megatrain_tiered.planes import GRADIENT, SPILLS
 from megatrain_tiered.schedule import Scheduler
 
@@ -58,18 +58,19 @@ class Sample:
         self.operations = operations if self.weight == 1 else _thinned(operations, self.weight)
         self._share = 1.0 if self.weight == 1 else slots_to_hold(self.operations) / slots_to_hold(operations)
         self._first = step(update=False) if self.weight == 1 else self.operations
-        self._accesses, self._smallest_slots = accesses_of(self.operations), scheduler.smallest_cache_slots
+        self._course, self._smallest_slots = course_of(self.operations, self.operations), scheduler.smallest_cache_slots
 
     def warmed(self, slots: int, policy: str) -> Residency:
         """Return the sample's counterpart of a cache of `slots`, after two steps, and planned for the third."""
         working = max(prefetch_depth(slots), min(slots, self._smallest_slots))
         slots = working + ceil((slots - working) * self._share)
         if self.weight > 1 and slots >= working + slots_to_hold(self.operations):
-            slots = len(self._accesses)  # the cursor sees further in a sample, and would want a few slots more
+            slots = len(self._course.accesses)  # the cursor sees further in a sample, and would want a few slots more
         residency = Residency(slots, policy)
         for operations in (self._first, self.operations):
-            _run(residency, operations, self._accesses)
-        residency.plan(self._accesses, self._accesses)
+            residency.plan(course_of(operations, self.operations))
+            _follow(residency, operations)
+        residency.plan(self._course)
         return residency
 
     def traffic(self, slots: int, policy: str) -> Traffic:
@@ -97,11 +98,6 @@ def _thinned(operations: Sequence[Operation], weight: float) -> list[Operation]:
                 continue
         thinned.append(operation)
     return thinned
-
-
-def _run(residency: Residency, operations: Sequence[Operation], forecast: Sequence[Access]) -> Traffic:
-    residency.plan(accesses_of(operations), forecast)
-    return _follow(residency, operations)
 
 
 def _follow(residency: Residency, operations: Sequence[Operation]) -> Traffic:

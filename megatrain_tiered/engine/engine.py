@@ -19,7 +19,7 @@ from megatrain_tiered.engine.exchange import Exchange
 from megatrain_tiered.engine.streams import Streams
 from megatrain_tiered.engine.tier import Tier
 from megatrain_tiered.engine.transfers import Transfers
-from megatrain_tiered.operations import Operation, accesses_of
+from megatrain_tiered.operations import Operation, course_of
 from megatrain_tiered.optim.optimizer import Update, clip_factor
 from megatrain_tiered.schedule import Pass, Scheduler
 
@@ -132,7 +132,7 @@ class Engine:
 
     def _run(self, operations: list[Operation], forecast: list[Operation], *, interruptible: bool = True) -> None:
         """Issue the operations in order. The cache prefetches along them, and on into the `forecast`."""
-        self.cache.plan(accesses_of(operations), accesses_of(forecast))
+        self.cache.plan(course_of(operations, forecast))
         device, wrote_ahead = self.streams.device, False
         done, work = 0, sum(_WORK.get(each.action, 0) for each in operations)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -11,7 +11,7 @@ from typing import Any
 from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.cache.simulation import slots_to_hold
 from megatrain_tiered.cache.write_ahead import WRITE_AHEAD_THREADS
-from megatrain_tiered.common.quantities import MIB, ceil_div, format_size, round_up
+from megatrain_tiered.common.quantities import GIB, MIB, ceil_div, format_size, round_up
 from megatrain_tiered.data.batches import Grouping
 from megatrain_tiered.engine.buffers import BufferSizes
 from megatrain_tiered.errors import BudgetError
@@ -36,6 +36,7 @@ _FEWEST_LOGITS = 1 << 24
 _HEADROOM_BYTES = {"cpu": 96 * MIB, "cuda": 256 * MIB}
 _COMPILER_BYTES = 256 * MIB  # for a variant that is first needed once the cache is full
 _GPU_SHARE, GPU_WORKSPACE_BYTES = 0.95, 160 * MIB  # the rest goes to cuBLAS, and to the allocator's pages of 20 MiB
+_LEAST_MARGIN_BYTES = 2 * GIB  # that a large GPU keeps free beside its tier, for the libraries that CUDA loads late
 _BYTES_PER_CHUNK = 2048  # its checksum, its manifest entry, its places in two schedules and in the timeline
 _BYTES_PER_SEQUENCE = 16
 GDS_SLOTS = 40  # of the cache, when it lies on the GPU: enough to keep every disk thread busy
@@ -150,6 +151,11 @@ def plan_batches(workload: Workload, resources: Resources, earlier: Mapping[str,
 
 def spare_gpu_bytes(resources: Resources, device_bytes: int) -> int:
     return max(0, int(_GPU_SHARE * resources.gpu_bytes) - GPU_WORKSPACE_BYTES - device_bytes)
+
+
+def further_tier_bytes(resources: Resources, device_bytes: int) -> int:
+    """Return how much of a large GPU's margin the tier may take too. Its size is exact, unlike that of the rest."""
+    return max(0, int((1 - _GPU_SHARE) * (resources.gpu_bytes - device_bytes)) - _LEAST_MARGIN_BYTES)
 
 
 def host_bytes_to_spare(workload: Workload, resources: Resources) -> int:

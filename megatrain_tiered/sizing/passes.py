@@ -11,6 +11,7 @@ from dataclasses import replace
 from megatrain_tiered.chunks import Mode
 from megatrain_tiered.common.quantities import ceil_div, round_up
 from megatrain_tiered.operations import accesses_of
+from megatrain_tiered.planes import ACTIVATION
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.sizing.arithmetic import products_of
 from megatrain_tiered.sizing.choices import BatchPlan
@@ -85,7 +86,10 @@ def step_seconds(workload: Workload, scheduler: Scheduler, slots: int, host_tier
     count = ceil_div(step_bytes := tokens * footprint.hidden_bytes, scheduler.pass_bytes or step_bytes)
     forward = 2 * tokens / count * used / (_EFFICIENCY * speeds.matrix_flops)
     step = scheduler.step([step_bytes // count], update=True)
-    nbytes = sum({chunk: size for chunk, _, size in accesses_of(step)}.values())
-    disk = max(0, nbytes - slots * scheduler.chunk_bytes) / speeds.disk_bytes_per_second
+    sizes, room_bytes = {chunk: size for chunk, _, size in accesses_of(step)}, slots * scheduler.chunk_bytes
+    nbytes, saved_bytes = sum(sizes.values()), sum(size for chunk, size in sizes.items() if chunk.plane == ACTIVATION)
+    # Forward finds the cache full of the base, and backward finds the saved inputs there too.
+    missed = max(0, nbytes - saved_bytes - room_bytes) + max(0, saved_bytes - room_bytes), max(0, nbytes - room_bytes)
     copies = (nbytes + host_tier_bytes) / speeds.copy_bytes_per_second
-    return count * sum(max(computing, disk, copies) for computing in (forward, 2 * forward))
+    halves = zip((forward, 2 * forward), missed, strict=True)
+    return count * sum(max(computing, disk / speeds.disk_bytes_per_second, copies) for computing, disk in halves)

@@ -1,26 +1,24 @@
 """Shares out the memory that a step's buffers leave: to the tier, to held layers and to the cache. No result changes.
 
-Under LoRA little is written, so that gets fixed places first, on the GPU and in host memory. The cache then holds only
-the base, and evicting from it writes nothing.
+Under LoRA little is written, so that gets room first, on the GPU and in host memory. Only the base is then evicted, and
+a step writes nothing.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from megatrain_tiered.chunks import Mode
+from megatrain_tiered.cache.residency import keeps_all_changed
 from megatrain_tiered.common.machine import uncollected
 from megatrain_tiered.common.quantities import ceil_div
 from megatrain_tiered.operations import accesses_of
-from megatrain_tiered.planes import ACTIVATION, GRADIENT, SPILLS
+from megatrain_tiered.planes import ACTIVATION, SPILLS
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.sizing import choices, passes
 from megatrain_tiered.sizing.choices import GDS_SLOTS, GPU_WORKSPACE_BYTES, BatchPlan, Resources, slots_for_all
-from megatrain_tiered.sizing.tier_choice import Filled, Pool, fill_pools
+from megatrain_tiered.sizing.tier_choice import Filled, Pool
+from megatrain_tiered.sizing.tier_sharing import TierSharing
 from megatrain_tiered.sizing.workload import Workload
-
-_QUEUE_SLOTS = 40  # that the cache keeps beside a tier in host memory, so that the disk stays busy
-_QUEUE_SHARE = 3  # but no more than one in so many
 
 
 class WarmUpResult(NamedTuple):
@@ -80,7 +78,7 @@ def _shape(scheduler: Scheduler, plan: BatchPlan) -> list[int]:
 
 def _writes_nothing(placement: Placement, plan: BatchPlan) -> bool:
     step = placement.scheduler.step(_shape(placement.scheduler, plan), update=True)
-    return placement.slots >= placement.useful_slots or all(each.mode is Mode.READ for each in accesses_of(step))
+    return placement.slots >= placement.useful_slots or keeps_all_changed(accesses_of(step), placement.slots)
 
 
 def _placed(
@@ -92,24 +90,20 @@ def _placed(
     needs = plan.needs[compiled := compiled and resources.on_gpu]
     device_bytes, beside_bytes = needs.plus(max(0, tried_bytes - needs.recomputing))
 
-    def with_tiers(*pools: Pool) -> tuple[Scheduler, list[Filled]]:
-        tiers = fill_pools(scheduler.step(shape, update=True), pools, written_first=bool(scheduler.adapters))
-        chunks = frozenset(chunk for tier in tiers for chunk in tier.offsets)
-        return replace(scheduler, tier_chunks=chunks) if chunks else scheduler, tiers
-
     # The GPU: first the tier, then held layers in what is left.
     spare = choices.spare_gpu_bytes(resources, device_bytes) if planes else 0
-    placed, (gpu_tier,) = with_tiers(on_gpu := Pool(spare, planes))
+    on_gpu = Pool(spare and spare + choices.further_tier_bytes(resources, device_bytes), planes)
+    placed, gpu_tier, host_tier = (sharing := TierSharing(scheduler, shape, on_gpu)).plain()
     # A byte in the tier saves more time than one that spares a recompute, so that comes second.
     shape_of_rows = plan.step_tokens, workload.filled_rows, workload.longest
     layer_bytes = workload.footprint.held_bytes(compiled, *shape_of_rows, token_bytes)
     held = (spare - gpu_tier.nbytes + device_bytes - beside_bytes) // layer_bytes
-    if spare and held and not (plan.layer_slice_tokens or scheduler.pane_bytes):
+    if spare and held > 0 and not (plan.layer_slice_tokens or scheduler.pane_bytes):
         scheduler = replace(scheduler, held_layers=min(held, len(scheduler.backward_layers)))
-        placed, (gpu_tier,) = with_tiers(on_gpu)
+        placed, gpu_tier, _ = (sharing := replace(sharing, scheduler=scheduler)).plain()
 
     # The host: the cache gets the rest. With gds it is a second tier, and the cache lies on the GPU.
-    useful_slots, host_tier = slots_for_all(placed, shape), Filled(0, {})
+    useful_slots = slots_for_all(placed, shape)
     chunks = useful_slots + gpu_tier.nbytes // chunk_bytes + passes.repeated_chunks(scheduler, plan)
     runtime_bytes = choices.runtime_bytes_of(workload, resources, chunks)
     compute_bytes = 0 if resources.on_gpu else device_bytes
@@ -122,19 +116,13 @@ def _placed(
             placed, slots, useful_slots = joined, needed, needed
     host_bytes, room_bytes = runtime_bytes + compute_bytes + slots * chunk_bytes, 0
     if resources.io == "gds":
-        placed, (gpu_tier, host_tier) = with_tiers(on_gpu, Pool(room_bytes := slots * chunk_bytes, everything))
+        placed, gpu_tier, host_tier = sharing.plain(Pool(room_bytes := slots * chunk_bytes, everything))
         useful_slots = slots_for_all(placed, shape)
         slots = min(max(GDS_SLOTS, scheduler.smallest_cache_slots), useful_slots)
-    elif scheduler.adapters and slots < useful_slots:
-        room_bytes = chunk_bytes * (
-            slots - max(scheduler.smallest_cache_slots, min(_QUEUE_SLOTS, slots // _QUEUE_SHARE))
-        )
-        placed, (_, host_tier) = with_tiers(on_gpu, Pool(room_bytes, everything, only_written=True))
-        if any(each.mode is not Mode.READ for each in accesses_of(placed.step(shape, update=True))):
-            # Activations that spill anyway are better off in the cache, which gives their slots to the base between.
-            placed, (_, host_tier) = with_tiers(
-                on_gpu, Pool(room_bytes, (*scheduler.planes, GRADIENT), only_written=True)
-            )
+    elif slots < useful_slots and (scheduler.adapters or scheduler.in_backward):
+        room_bytes = sharing.host_room_bytes(slots) if scheduler.adapters else 0
+        share = sharing.under_lora if scheduler.adapters else sharing.updating_in_backward
+        placed, gpu_tier, host_tier = share(slots)
         useful_slots = slots_for_all(placed, shape)
         slots = min(slots - ceil_div(host_tier.nbytes, chunk_bytes), useful_slots)
         host_bytes = runtime_bytes + compute_bytes + slots * chunk_bytes + host_tier.nbytes
@@ -145,7 +133,7 @@ def _placed(
         useful_slots=useful_slots,
         gpu_tier=gpu_tier,
         host_tier=host_tier,
-        tier_room_bytes=spare + room_bytes,
+        tier_room_bytes=on_gpu.nbytes + room_bytes,
         host_bytes=host_bytes,
         gpu_bytes=gpu_bytes + GPU_WORKSPACE_BYTES if resources.on_gpu else 0,
     )

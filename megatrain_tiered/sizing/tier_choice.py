@@ -6,11 +6,11 @@ next forward, so those two share a place and count together.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from megatrain_tiered.chunks import Access, Chunk, Mode
-from megatrain_tiered.operations import Operation
+from megatrain_tiered.operations import Operation, exposed_units
 from megatrain_tiered.planes import SPILLS
 
 
@@ -27,31 +27,33 @@ class Filled(NamedTuple):
     offsets: dict[Chunk, int]
 
 
-def fill_pools(step: Sequence[Operation], pools: Iterable[Pool], *, written_first: bool = False) -> list[Filled]:
+def fill_pools(
+    step: Sequence[Operation], pools: Iterable[Pool], *, first: Container[Chunk] = (), never: Container[Chunk] = ()
+) -> list[Filled]:
     """Choose the chunks for each pool, in order. `step` is the largest steady step, with everything in the cache.
 
-    With `written_first`, chunks that would wear the disk come before all that are only read.
+    The chunks in `first` come before all others, and those in `never` are left to the cache.
     """
     filled: list[Filled] = []
-    # Nothing hides the transfers before the first layer's compute.
-    exposed = {access.chunk.unit for each in step if each.stage in (0, 1) for access in each.accesses}
+    exposed = exposed_units(step)
     for pool in pools:
         accesses = (
             access
             for operation in (step if pool.nbytes > 0 else ())
             for access in operation.accesses
-            if access.chunk.plane in pool.planes and not any(access.chunk in each.offsets for each in filled)
+            if access.chunk.plane in pool.planes and access.chunk not in never
+            if not any(access.chunk in each.offsets for each in filled)
         )
-        filled.append(_fill(accesses, pool, exposed, written_first))
+        filled.append(_fill(accesses, pool, exposed, first))
     return filled
 
 
-def _fill(accesses: Iterable[Access], pool: Pool, exposed: set[str], written_first: bool) -> Filled:
+def _fill(accesses: Iterable[Access], pool: Pool, exposed: set[str], first: Container[Chunk]) -> Filled:
     sizes: dict[Chunk, int] = defaultdict(int)
     saved: Counter[Chunk] = Counter()
     counts: dict[tuple[str, str], int] = defaultdict(int)
     spills: dict[Chunk, set[Chunk]] = defaultdict(set)
-    written: set[Chunk] = set()
+    written, early = set[Chunk](), set[Chunk]()
     for chunk, mode, nbytes in accesses:
         place = chunk
         if chunk.plane in SPILLS:
@@ -61,6 +63,8 @@ def _fill(accesses: Iterable[Access], pool: Pool, exposed: set[str], written_fir
         counts[place[:2]] = max(counts[place[:2]], place.number + 1)
         if mode is not Mode.READ:
             written.add(place)
+        if chunk in first:
+            early.add(place)
 
     def order(place: Chunk) -> tuple[bool, float, bool, bool, float]:
         """Rank a chunk by the traffic that it saves.
@@ -70,8 +74,7 @@ def _fill(accesses: Iterable[Access], pool: Pool, exposed: set[str], written_fir
         That share is the layer's end. Its beginning then crosses PCIe while the layer before it computes.
         """
         share = place.number / counts[place[:2]]
-        later = written_first and place not in written
-        return later, -saved[place] / sizes[place], place in spills, place.unit not in exposed, -share
+        return place not in early, -saved[place] / sizes[place], place in spills, place.unit not in exposed, -share
 
     chosen, room_bytes = [], pool.nbytes
     for place in sorted(sorted(written) if pool.only_written else sizes, key=order):

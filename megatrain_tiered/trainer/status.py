@@ -95,7 +95,7 @@ def _describe(status: dict[str, Any], assembly: Assembly, parameters: int) -> No
         )
     if assembly.scheduler.adapters and status["host_tier_bytes"]:
         logger.info(
-            "Beside the cache, %s of host memory keeps what a step writes.", format_size(status["host_tier_bytes"])
+            "Beside the cache, %s of host memory keeps part of what a step writes.", format_size(status["host_tier_bytes"])
         )
     if most := assembly.scheduler.pass_bytes // assembly.token_bytes:
         logger.info("A step runs in passes of up to %s tokens, so that its saved inputs need no disk.", f"{most:,}")

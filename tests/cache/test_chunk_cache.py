@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from megatrain_tiered.cache.arena import Arena
 from megatrain_tiered.cache.chunk_cache import ChunkCache
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.chunks import Access, Chunk, Course, Mode
 from megatrain_tiered.planes import GRADIENT, WEIGHT
 
 SIZE = 4096
@@ -101,7 +101,7 @@ def test_no_write_is_lost_and_no_read_is_stale(passes, slots, policy, seed):
 
     for index, (operations, (_, flushes)) in enumerate(zip(schedules, passes, strict=True)):
         later = [access for schedule in schedules[index + 1 :] for operation in schedule for access in operation]
-        cache.plan([access for operation in operations for access in operation], later)
+        cache.plan(Course([access for operation in operations for access in operation], later))
         for place, operation in enumerate(operations):
             if place == seed % 4:
                 cache.write_ahead(map(len, operations[place:]))
@@ -129,7 +129,7 @@ def test_a_failed_write_reaches_the_caller_and_stops_later_ones():
 
     disk = FailingDisk(0)
     cache = ChunkCache(disk, Arena(1, SIZE, pin=False), "lru")
-    cache.plan([Access(Chunk("unit", WEIGHT, number), Mode.UPDATE, SIZE) for number in range(5)])
+    cache.plan(Course([Access(Chunk("unit", WEIGHT, number), Mode.UPDATE, SIZE) for number in range(5)]))
     cache.acquire(1)
     cache.release(1, None)
     for _ in range(2):
@@ -150,7 +150,7 @@ def idling():
     """A full cache of changed chunks, some hits, and then gradients that need half of its slots."""
     disk, hits = SlowDisk(0), [Access(Chunk("unit", WEIGHT, 16), Mode.READ, SIZE)] * 100
     cache = ChunkCache(disk, Arena(16, SIZE, pin=False), "lru")
-    cache.plan([*written(17), *hits, *written(8, GRADIENT)])
+    cache.plan(Course([*written(17), *hits, *written(8, GRADIENT)]))
 
     def advance(count):
         for _ in range(count):
@@ -185,7 +185,7 @@ def test_a_chunk_written_ahead_for_a_dropped_schedule_is_written_again_if_it_cha
     disk, cache, _ = idling
     cache.write_ahead([1] * 108)
     wait_until(lambda: len(disk.values) == 9)
-    cache.plan([Access(chunk := Chunk("unit", WEIGHT, 3), Mode.UPDATE, SIZE), *written(16, GRADIENT)])
+    cache.plan(Course([Access(chunk := Chunk("unit", WEIGHT, 3), Mode.UPDATE, SIZE), *written(16, GRADIENT)]))
     for value in range(200, 217):
         cache.acquire(1)[0].data.fill_(value)
         cache.release(1, None)

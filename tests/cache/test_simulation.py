@@ -1,15 +1,21 @@
 """The traffic bounds at the sizes of real models, which only a simulation can afford."""
 
 from collections import Counter
+from dataclasses import replace
+from statistics import median
 
 import pytest
 
 from megatrain_tiered.cache.residency import Residency, prefetch_depth
 from megatrain_tiered.cache.simulation import Sample, slots_to_hold
+from megatrain_tiered.chunks import Mode
 from megatrain_tiered.common.quantities import MIB, ceil_div
-from megatrain_tiered.operations import UnitShape, accesses_of
+from megatrain_tiered.config import TrainOptions
+from megatrain_tiered.operations import UnitShape, accesses_of, course_of
+from megatrain_tiered.optim.optimizer import planes_of
 from megatrain_tiered.planes import DEFAULT_PLANES, smallest_cache_slots
 from megatrain_tiered.schedule import Scheduler
+from megatrain_tiered.store.threads import IO_THREADS
 from tests.cache.support import steady_traffic
 
 CHUNK, LAYERS = 16 * MIB, 8
@@ -52,16 +58,55 @@ def test_a_sample_of_a_deep_step_gives_the_traffic_of_the_whole(policy):
     assert sample.traffic(enough, policy).disk_bytes == 0
 
 
-def test_lookahead_spreads_its_misses_over_the_layers():
+DEEP = scheduler_of([SIZES[0], *[SIZES[1] // 4] * 24, SIZES[-1]])
+LEAN = replace(DEEP, planes=planes_of(TrainOptions(lean=True)), in_backward=True)
+FROZEN = replace(DEEP, units=[DEEP.units[0], *(replace(unit, trained=()) for unit in DEEP.units[1:])])
+KINDS = pytest.mark.parametrize("scheduler", [DEEP, LEAN, FROZEN], ids=["default", "lean", "frozen"])
+
+
+def follow(residency, operations, forecast):
+    """Each read, with the number of transfers that were issued and not yet used when it was."""
+    residency.plan(course_of(operations, forecast))
+    reads, waiting = [], set()
+    for count in filter(None, (len(each.accesses) for each in operations)):
+        transfers = residency.admit(count)
+        used = set(residency.release(count))
+        waiting = (waiting | {slot for slot, _, _ in transfers}) - used
+        transfers += (later := residency.admit(0))
+        waiting |= {slot for slot, _, _ in later}
+        reads += [(read.chunk, len(waiting)) for _, _, read in transfers if read]
+    return reads
+
+
+def warmed(scheduler, share):
+    step = scheduler.step([16 * MIB], update=True)
+    residency = Residency(int(share * slots_to_hold(step)), "lookahead")
+    for operations in (scheduler.step([16 * MIB], update=False), step, step):
+        follow(residency, operations, step)
+    return residency, step
+
+
+@KINDS
+@pytest.mark.parametrize("share", [0.3, 0.6])
+def test_lookahead_spreads_its_misses_over_the_layers_and_keeps_the_queue_full(scheduler, share):
     """Lying together, they would leave the disk idle while the other layers compute."""
-    step = SCHEDULER.step(SHAPE, update=True)
-    residency = Residency(slots_to_hold(step) * 3 // 4, "lookahead")
-    for operations in (SCHEDULER.step(SHAPE, update=False), *[step] * 5):
-        residency.plan(accesses_of(operations), accesses_of(step))
-        reads = Counter()
-        for count in filter(None, (len(each.accesses) for each in operations)):
-            transfers = residency.admit(count)
-            residency.release(count)
-            reads.update(read.chunk.unit for _, _, read in transfers + residency.admit(0) if read)
-    layers = [reads[f"unit-{index}"] for index in range(1, LAYERS + 1)]
-    assert sum(map(bool, layers)) >= LAYERS * 3 // 4  # a quarter of the state would be two layers and the head
+    residency, step = warmed(scheduler, share)
+    reads = follow(residency, step, step)
+    by_unit = Counter(chunk.unit for chunk, _ in reads)
+    middle = [by_unit[f"unit-{index}"] for index in range(4, 20)]
+    fours = [sum(middle[start : start + 4]) for start in range(0, 16, 4)]
+    assert min(fours) >= 0.75 * max(fours) > 0
+    assert median(waiting for _, waiting in reads) >= IO_THREADS
+
+
+def test_an_evaluation_prefetches_although_the_cache_is_full_of_changed_chunks():
+    residency, step = warmed(LEAN, 0.1)
+    reads = follow(residency, LEAN.evaluation([16 * MIB], [1], update=False), step)
+    assert median(waiting for _, waiting in reads) >= IO_THREADS
+
+
+@pytest.mark.parametrize("policy", ["lookahead", "lru"])
+def test_nothing_is_written_if_all_that_a_step_changes_fits(policy):
+    changed = {each.chunk for each in accesses_of(FROZEN.step(SHAPE, update=True)) if each.mode is not Mode.READ}
+    fitting, tight = (steady_traffic(FROZEN, SHAPE, slots=len(changed) + more, policy=policy) for more in (30, -30))
+    assert fitting.read.total() > 0 == fitting.written.total() < tight.written.total()

@@ -8,7 +8,7 @@ from megatrain_tiered.cache import pinning
 from megatrain_tiered.cache.arena import Arena
 from megatrain_tiered.cache.chunk_cache import ChunkCache
 from megatrain_tiered.cache.leases import Lender
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.chunks import Access, Chunk, Course, Mode
 from megatrain_tiered.common.quantities import KIB
 from megatrain_tiered.engine.transfers import Transfers
 from megatrain_tiered.planes import REMAINDER, WEIGHT
@@ -59,7 +59,7 @@ def test_others_stay_apart(second):
 def test_no_lease_spans_two_pinned_pieces(monkeypatch):
     monkeypatch.setattr(pinning, "PIECE_BYTES", 3 * SIZE)
     cache = ChunkCache(SlowDisk(0), Arena(8, SIZE, pin=False), "lookahead")
-    cache.plan([read(number) for number in range(8)])
+    cache.plan(Course([read(number) for number in range(8)]))
     sizes = [len(lease.data) // SIZE for lease in cache.acquire(8)]
     cache.close()
     assert sizes == [3, 3, 2]

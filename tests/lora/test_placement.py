@@ -111,7 +111,7 @@ def test_spilling_changes_no_bit_and_plan_tells_it_from_passes(store, tmp_path, 
 
 def test_plan_names_the_micro_batch_with_which_passes_would_fit(store, monkeypatch):
     with_passes(monkeypatch)
-    options = RUN | {"device": "cpu", "cache_size": "2MiB", "micro_batch_size": None}
+    options = RUN | {"device": "cpu", "cache_size": "1536KiB", "micro_batch_size": None}
     spilling = mt.plan(store, ROWS, **options)
     rows = re.search(r"With --micro-batch-size (\d+), a step could run in passes", " ".join(spilling["advice"]))[1]
     assert (
@@ -140,7 +140,7 @@ def test_a_router_loss_keeps_a_step_in_one_pass(tmp_path, monkeypatch, router_lo
     model.config.output_router_logits = router_loss
     store = make_store(tmp_path, model, chunk_size="16KiB")
     with_passes(monkeypatch)
-    planned = mt.plan(store, ROWS, device="cpu", cache_size="1536KiB", **RUN)
+    planned = mt.plan(store, ROWS, device="cpu", cache_size="1280KiB", **RUN)
     assert (planned["passes"] == 1, planned["disk_write_bytes"] > 0) == (router_loss, router_loss)
 
 

@@ -19,7 +19,7 @@ import zarr
 import megatrain_tiered as mt
 from megatrain_tiered.cache.arena import DeviceArena
 from megatrain_tiered.cache.chunk_cache import ChunkCache
-from megatrain_tiered.chunks import Access, Chunk, Mode
+from megatrain_tiered.chunks import Access, Chunk, Course, Mode
 from megatrain_tiered.common.quantities import KIB, MIB
 from megatrain_tiered.errors import CorruptionError, OptionError, StoreError
 from megatrain_tiered.planes import EXP_AVG, WEIGHT
@@ -74,7 +74,7 @@ def test_chunks_that_pass_through_a_ring_on_the_device_make_a_checkpoint_that_za
     stream = torch.cuda.Stream() if gds_device.type == "cuda" else None
     with closing(ChunkCache(writer, arena, "lookahead")) as cache, torch.cuda.stream(stream):
         for _ in range(2):
-            cache.plan(accesses)
+            cache.plan(Course(accesses))
             for _ in accesses:
                 (lease,) = cache.acquire(1)
                 if stream:
@@ -134,7 +134,7 @@ def test_a_damaged_chunk_never_reaches_the_engine(store, writer, gds_device, dam
     chunk = Chunk(store.layout.units[0].name, WEIGHT, 0)
     damage(chunk_path(store.checkpoint_path(0), chunk))
     with closing(ChunkCache(writer, DeviceArena(8, CHUNK_BYTES, gds_device), "lookahead")) as cache:
-        cache.plan([Access(chunk, Mode.READ, CHUNK_BYTES)])
+        cache.plan(Course([Access(chunk, Mode.READ, CHUNK_BYTES)]))
         with pytest.raises(CorruptionError, match=message):
             cache.acquire(1)
 
