@@ -12,10 +12,13 @@ from megatrain_tiered.schedule import Scheduler
 DAY_SECONDS = 86400
 
 
-def forecast_writes(scheduler: Scheduler, *, step_bytes: int, cache_bytes: int, policy: str) -> dict[str, int]:
-    """Predict what a steady step writes: as it is, with twice the cache, and for the same tokens in half the steps."""
+def forecast_writes(scheduler: Scheduler, *, shape: list[int], cache_bytes: int, policy: str) -> dict[str, int]:
+    """Predict what a steady step writes: as it is, with twice the cache, and for the same tokens in half the steps.
+
+    `shape` has the bytes of each micro-batch's hidden states.
+    """
     scheduler, slots = replace(scheduler, joined=1), cache_bytes // scheduler.chunk_bytes
-    step, doubled = (Sample(scheduler, [nbytes]) for nbytes in (step_bytes, 2 * step_bytes))
+    step, doubled = (Sample(scheduler, each) for each in (shape, 2 * shape))
     return {
         "step_write_bytes": step.traffic(slots, policy).written.total(),
         "step_write_bytes_twice_the_cache": step.traffic(2 * slots, policy).written.total(),
@@ -24,14 +27,13 @@ def forecast_writes(scheduler: Scheduler, *, step_bytes: int, cache_bytes: int, 
 
 
 def lean_saving(
-    scheduler: Scheduler, lean_planes: Sequence[str], *, step_bytes: int, memory_bytes: int, policy: str
+    scheduler: Scheduler, lean_planes: Sequence[str], *, shape: list[int], memory_bytes: int, policy: str
 ) -> float:
     """Predict how many times fewer bytes a step would move with --lean, if cache and tier have `memory_bytes`."""
     now = replace(scheduler, joined=1, tier_chunks=frozenset())
     lean, slots = replace(now, planes=lean_planes, in_backward=True), memory_bytes // scheduler.chunk_bytes
     moved = [
-        Sample(each, [step_bytes]).traffic(max(slots, each.smallest_cache_slots), policy).disk_bytes
-        for each in (now, lean)
+        Sample(each, shape).traffic(max(slots, each.smallest_cache_slots), policy).disk_bytes for each in (now, lean)
     ]
     return moved[0] / moved[1] if moved[1] else math.inf
 

@@ -24,7 +24,7 @@ def announce(
 ) -> dict[str, Any]:
     """Returns the contents of status.json, whose sizes are those of all ranks. `step_tokens` are an average step's."""
     before = (reports.read_json(writer.store.path / reports.STATUS) or {}) if writer.checkpoint.step else {}
-    step_bytes = ceil_div(step_tokens, ranks.size) * assembly.token_bytes
+    shape = _average_shape(assembly, ranks, step_tokens)
     own = {
         "cache_bytes": assembly.cache_bytes,
         "full_cache_bytes": assembly.full_cache_bytes,
@@ -32,7 +32,7 @@ def announce(
         "host_tier_bytes": assembly.host_tier_bytes,
         **forecast_writes(
             assembly.scheduler,
-            step_bytes=step_bytes,
+            shape=shape,
             cache_bytes=assembly.cache_bytes,
             policy=options.cache_policy,
         ),
@@ -60,13 +60,23 @@ def announce(
             and not writer.checkpoint.step
             and not (assembly.scheduler.in_backward or options.adapts)
         ):
-            _name_lean(options, assembly, step_bytes)
+            _name_lean(options, assembly, shape)
     return status
 
 
-def _name_lean(options: TrainOptions, assembly: Assembly, step_bytes: int) -> None:
-    sizes = {"step_bytes": step_bytes, "memory_bytes": assembly.cache_bytes + assembly.gpu_tier_bytes}
-    saving = lean_saving(assembly.scheduler, planes_of(options.made_lean()), **sizes, policy=options.cache_policy)
+def _average_shape(assembly: Assembly, ranks: Ranks, step_tokens: int) -> list[int]:
+    """Return the bytes of the hidden states of one rank's micro-batches. Their number decides the order of accesses."""
+    tokens, rows = (ceil_div(each, ranks.size) for each in (step_tokens, assembly.batch_size))
+    most_rows = assembly.grouping.sequences
+    count = ceil_div(rows, most_rows) if most_rows else min(rows, ceil_div(tokens, assembly.grouping.tokens))
+    return [ceil_div(tokens, count) * assembly.token_bytes] * count
+
+
+def _name_lean(options: TrainOptions, assembly: Assembly, shape: list[int]) -> None:
+    planes, memory_bytes = planes_of(options.made_lean()), assembly.cache_bytes + assembly.gpu_tier_bytes
+    saving = lean_saving(
+        assembly.scheduler, planes, shape=shape, memory_bytes=memory_bytes, policy=options.cache_policy
+    )
     if saving >= _WORTH_NAMING:
         gain = "no disk" if math.isinf(saving) else f"{saving:.1f} times fewer bytes of the disk"
         logger.info("With --lean, which is close but not exact, a step would need %s.", gain)
@@ -95,7 +105,8 @@ def _describe(status: dict[str, Any], assembly: Assembly, parameters: int) -> No
         )
     if assembly.scheduler.adapters and status["host_tier_bytes"]:
         logger.info(
-            "Beside the cache, %s of host memory keeps part of what a step writes.", format_size(status["host_tier_bytes"])
+            "Beside the cache, %s of host memory keeps part of what a step writes.",
+            format_size(status["host_tier_bytes"]),
         )
     if most := assembly.scheduler.pass_bytes // assembly.token_bytes:
         logger.info("A step runs in passes of up to %s tokens, so that its saved inputs need no disk.", f"{most:,}")
