@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import click
 
@@ -19,6 +20,12 @@ from benchmarks.speed import chats
 from benchmarks.speed.workloads import WORKLOADS
 
 _HELD_OUT_ROWS, _MOST_GAP = 256, 0.01
+
+
+def held_out_loss(store: Path, rows: list[dict[str, Any]], steps: int, **options: Any) -> float:
+    held_out, rest = rows[:_HELD_OUT_ROWS], rows[_HELD_OUT_ROWS:]
+    mt.train(store, rest, max_steps=steps, warmup_steps=0.05, no_save=True, eval_data=held_out, **options)
+    return mt.stats(store)["eval_loss"]
 
 
 @click.command(help=__doc__)
@@ -30,13 +37,11 @@ _HELD_OUT_ROWS, _MOST_GAP = 256, 0.01
 @click.option("--max-length", default=2048, show_default=True)
 def main(folder: Path, checkpoint: Path | None, steps: int, seeds: int, **sizes: int) -> None:
     rows, losses = chats.docstring_chats(), {False: [], True: []}
-    options = {"max_steps": steps, "warmup_steps": 0.05, "no_save": True, "eval_data": rows[:_HELD_OUT_ROWS], **sizes}
     with TemporaryDirectory(dir=folder) as name:
         chats.write_source(WORKLOADS["small-chats"], Path(name, "source"), checkpoint, tiny=False)
         store = mt.convert(Path(name, "source"), Path(name, "store")).path
         for seed, lean in product(range(seeds), losses):
-            mt.train(store, rows[_HELD_OUT_ROWS:], seed=seed, lean=lean, **options)
-            losses[lean].append(mt.stats(store)["eval_loss"])
+            losses[lean].append(held_out_loss(store, rows, steps, seed=seed, lean=lean, **sizes))
             print(json.dumps({"seed": seed, "lean": lean, "eval_loss": losses[lean][-1]}), flush=True)
     sys.exit(abs(mean(losses[True]) - mean(losses[False])) > _MOST_GAP)
 

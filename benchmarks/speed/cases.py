@@ -162,8 +162,9 @@ _CASES = [
         Case(f"lora-{name}", OURS, WORKLOADS["lora-chats-256k"], {"gpu_tier": "activations", "host_memory": size})
         for name, size in (("3.5GiB-256k", 7 * GIB // 2), ("32GiB-256k", 32 * GIB))
     ),
-    _ours("lora-gpt-oss", "lora-gpt-oss", 16, 24, torch_compile=True),
-    _ours("lora-123b", "lora-123b", 64),
+    # A first step leaves their caches as every later one does.
+    replace(_ours("lora-gpt-oss", "lora-gpt-oss", 16, 24, torch_compile=True), warm_steps=1),
+    replace(_ours("lora-123b", "lora-123b", 64), warm_steps=1),
     _small("small-chats", OURS),
     _small("small-chats-no-tier", OURS, gpu_tier="off"),
     Case("small-chats-eager", OURS, WORKLOADS["small-chats"], {"torch_compile": False}),

@@ -32,6 +32,16 @@ class _Timing(TrainerCallback):
             self._watch.start()
 
 
+def _model(case: Case) -> Any:
+    """Layers are compiled one by one. Trainer's own option takes minutes, for the whole model and a second shape."""
+    model = model_of(case.workload, torch.float32)
+    if case.settings["torch_compile"]:
+        model.loss_function = torch.compile(model.loss_function, dynamic=True)
+        for layer in model.model.layers:
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    return model
+
+
 def run(case: Case, duration: Duration, scratch: Path) -> Result:
     device, steps = set_up(case), case.settings["warm_steps"] + duration.most_steps
     arguments = TrainingArguments(
@@ -48,7 +58,6 @@ def run(case: Case, duration: Duration, scratch: Path) -> Result:
         gradient_accumulation_steps=case.workload.sequences // micro_batch_size(case),
         train_sampling_strategy="sequential",
         gradient_checkpointing=case.settings["recompute"],
-        torch_compile=case.settings["torch_compile"],
         remove_unused_columns=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
@@ -58,7 +67,7 @@ def run(case: Case, duration: Duration, scratch: Path) -> Result:
     )
     watch = Stopwatch(case, duration, device)
     Trainer(
-        model=model_of(case.workload, torch.float32),
+        model=_model(case),
         args=arguments,
         train_dataset=[batch for step in range(steps) for batch in micro_batches(case, step)],
         data_collator=lambda items: items[0],
