@@ -33,6 +33,14 @@ def build_model(model: Model, dtype: torch.dtype, **implementations: str) -> Any
     return AutoModelForCausalLM.from_config(config, dtype=dtype, **{"attn_implementation": "sdpa"} | implementations)
 
 
+def compile_layers(model: Any, *, dynamic: bool) -> None:
+    """Each layer's `forward` and not the module, so that FSDP's hooks stay outside the graph."""
+    # Newer transformers checkpoint inside it, and set a context variable there, which would leave it uncompiled.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    for layer in model.model.layers:
+        layer.forward = torch.compile(layer.forward, dynamic=dynamic)
+
+
 def with_lora(model: Any) -> Any:
     """Give the model PEFT's adapters in place, so that it keeps its class. They are fp32, as is PEFT's default."""
     import peft

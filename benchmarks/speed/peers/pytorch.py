@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 from benchmarks.speed.cases import Case
 from benchmarks.speed.peers.batches import Batch
-from benchmarks.speed.peers.common import Step, build_model, one_rank, set_up, time_steps
+from benchmarks.speed.peers.common import Step, build_model, compile_layers, one_rank, set_up, time_steps
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
 from megatrain_tiered.optim.optimizer import clip_factor
@@ -57,8 +57,7 @@ def _model(case: Case, dtype: torch.dtype, device: torch.device) -> Any:
     if case.settings["recompute"]:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     if case.settings["torch_compile"]:
-        for layer in model.model.layers:  # not the module, so that FSDP's hooks stay outside the graph
-            layer.forward = torch.compile(layer.forward, dynamic=False)
+        compile_layers(model, dynamic=False)
     return model
 
 

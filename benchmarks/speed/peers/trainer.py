@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.speed.cases import Case
 from benchmarks.speed.peers.batches import micro_batch_size, micro_batches
-from benchmarks.speed.peers.common import Stopwatch, model_of, set_up
+from benchmarks.speed.peers.common import Stopwatch, compile_layers, model_of, set_up
 from benchmarks.speed.steps import Duration, Result
 from benchmarks.speed.workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
 
@@ -37,8 +37,7 @@ def _model(case: Case) -> Any:
     model = model_of(case.workload, torch.float32)
     if case.settings["torch_compile"]:
         model.loss_function = torch.compile(model.loss_function, dynamic=True)
-        for layer in model.model.layers:
-            layer.forward = torch.compile(layer.forward, dynamic=True)
+        compile_layers(model, dynamic=True)
     return model
 
 
