@@ -29,7 +29,7 @@ class Policy(Protocol):
     def evict(self, now: int, *, needed: bool) -> int | None:
         """Take up the offer of the slot whose chunk should leave, if any still stands at the place `now`.
 
-        Unless it is `needed`, the slot is for a prefetch, which can wait.
+        Unless it is `needed`, the slot would only lengthen a queue of prefetches that is long enough.
         """
 
 
@@ -59,7 +59,7 @@ class Lookahead:
     cache with a few whole layers, and the disk idle while those compute. So chunks have fixed ranks, by which the cache
     comes to hold a like share of every layer, after all of the `exposed` units.
 
-    A chunk that was kept over a turn and is about to pay for it is not given up for a mere prefetch.
+    A chunk that was kept over a turn and is about to pay for it is given up only for a slot that is `needed`.
     """
 
     def __init__(self, slots: int, turns: Sequence[int], exposed: Container[str]) -> None:
@@ -84,7 +84,7 @@ class Lookahead:
         for heap in self._heaps:
             if heap and -heap[0] >= beyond_turn:
                 return -heappop(heap) % slots
-        for heap in (*self._heaps, self._short_lived) if needed else (self._short_lived,):
+        for heap in (*self._heaps, self._short_lived) if needed else (self._heaps[_SPARE], self._short_lived):
             while heap:
                 order, slot = divmod(-heappop(heap), slots)
                 if order % places >= now:

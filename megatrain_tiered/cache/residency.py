@@ -140,7 +140,8 @@ class Residency:
             if place >= self._certain and self._schedule[place].mode is _CREATE:  # a forecast may read, but not create
                 break
             if slot == _NO_SLOT:
-                found = heappop(self._free) if self._free else self._policy.evict(place, needed=place < required)
+                needed_now = place < required or (place < self._certain and len(prefetched) < depth // 2)
+                found = heappop(self._free) if self._free else self._policy.evict(place, needed=needed_now)
                 if found is None and place >= required:
                     break
                 if found is None and (found := self._last_resort.evict(place, needed=True)) is None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from statistics import median
+from itertools import groupby
 
 import pytest
 
@@ -13,7 +13,7 @@ from megatrain_tiered.common.quantities import MIB, ceil_div
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.operations import UnitShape, accesses_of, course_of
 from megatrain_tiered.optim.optimizer import planes_of
-from megatrain_tiered.planes import DEFAULT_PLANES, smallest_cache_slots
+from megatrain_tiered.planes import DEFAULT_PLANES, MOMENT_SCALES, smallest_cache_slots
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.store.threads import IO_THREADS
 from tests.cache.support import steady_traffic
@@ -61,7 +61,7 @@ def test_a_sample_of_a_deep_step_gives_the_traffic_of_the_whole(policy):
 DEEP = scheduler_of([SIZES[0], *[SIZES[1] // 4] * 24, SIZES[-1]])
 LEAN = replace(DEEP, planes=planes_of(TrainOptions(lean=True)), in_backward=True)
 FROZEN = replace(DEEP, units=[DEEP.units[0], *(replace(unit, trained=()) for unit in DEEP.units[1:])])
-KINDS = pytest.mark.parametrize("scheduler", [DEEP, LEAN, FROZEN], ids=["default", "lean", "frozen"])
+TOP = replace(DEEP, units=[*(replace(unit, trained=()) for unit in DEEP.units[:20]), *DEEP.units[20:]])
 
 
 def follow(residency, operations, forecast):
@@ -78,6 +78,12 @@ def follow(residency, operations, forecast):
     return reads
 
 
+def longest_shallow_run(reads):
+    return max(
+        (len(list(run)) for deep, run in groupby(reads, lambda read: read[1] > IO_THREADS // 4) if not deep), default=0
+    )
+
+
 def warmed(scheduler, share):
     step = scheduler.step([16 * MIB], update=True)
     residency = Residency(int(share * slots_to_hold(step)), "lookahead")
@@ -86,7 +92,7 @@ def warmed(scheduler, share):
     return residency, step
 
 
-@KINDS
+@pytest.mark.parametrize("scheduler", [DEEP, LEAN, FROZEN], ids=["default", "lean", "frozen"])
 @pytest.mark.parametrize("share", [0.3, 0.6])
 def test_lookahead_spreads_its_misses_over_the_layers_and_keeps_the_queue_full(scheduler, share):
     """Lying together, they would leave the disk idle while the other layers compute."""
@@ -96,13 +102,21 @@ def test_lookahead_spreads_its_misses_over_the_layers_and_keeps_the_queue_full(s
     middle = [by_unit[f"unit-{index}"] for index in range(4, 20)]
     fours = [sum(middle[start : start + 4]) for start in range(0, 16, 4)]
     assert min(fours) >= 0.75 * max(fours) > 0
-    assert median(waiting for _, waiting in reads) >= IO_THREADS
+    assert longest_shallow_run(reads) <= 4
 
 
-def test_an_evaluation_prefetches_although_the_cache_is_full_of_changed_chunks():
-    residency, step = warmed(LEAN, 0.1)
-    reads = follow(residency, LEAN.evaluation([16 * MIB], [1], update=False), step)
-    assert median(waiting for _, waiting in reads) >= IO_THREADS
+@pytest.mark.parametrize("scheduler", [DEEP, LEAN, TOP], ids=["default", "lean", "top"])
+def test_the_queue_stays_full_through_many_evaluations_and_the_step_after_them(scheduler):
+    residency, step = warmed(scheduler, 0.1 + 0.1 * (scheduler is TOP))
+    evaluations = [scheduler.evaluation([16 * MIB], [1], update=not (n or scheduler.in_backward)) for n in range(25)]
+    for operations in (step, *evaluations, scheduler.step([16 * MIB], update=False)):
+        assert longest_shallow_run(follow(residency, operations, step)) <= 4
+
+
+def test_a_lean_cache_that_nearly_fits_moves_little_more_than_scales():
+    step = LEAN.step(SHAPE, update=True)
+    found = steady_traffic(LEAN, SHAPE, slots=int(0.92 * slots_to_hold(step)), policy="lookahead", steps=8)
+    assert found.written.total() == found.written[MOMENT_SCALES] > 0
 
 
 @pytest.mark.parametrize("policy", ["lookahead", "lru"])

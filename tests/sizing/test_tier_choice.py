@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.chunks import Mode
 from megatrain_tiered.common.quantities import GIB, MIB
 from megatrain_tiered.operations import accesses_of
@@ -32,7 +33,8 @@ def test_each_byte_saves_at_least_two_of_copies_and_of_the_disk(room):
 
 def test_it_saves_as_much_as_looking_ahead_would_with_the_same_memory():
     ((_, offsets),) = fill_pools(STEP, [Pool(14 * GIB, PLANES)])
-    fixed = steady_traffic(replace(SCHEDULER, tier_chunks=frozenset(offsets)), SHAPE, slots=64, policy="lookahead")
+    slots = 64 + prefetch_depth(64) // 2  # a large cache begins a step with hits, and this one with the disk's queue
+    fixed = steady_traffic(replace(SCHEDULER, tier_chunks=frozenset(offsets)), SHAPE, slots=slots, policy="lookahead")
     assert fixed.disk_bytes <= steady_traffic(SCHEDULER, SHAPE, slots=64 + 14 * 64, policy="lookahead").disk_bytes
 
 
