@@ -75,6 +75,7 @@ def status_of(store):
 def with_spare_gpu_memory(monkeypatch, nbytes):
     """The CPU then has a GPU tier too."""
     monkeypatch.setattr("megatrain_tiered.sizing.choices.spare_gpu_bytes", lambda *_: nbytes)
+    monkeypatch.setattr("megatrain_tiered.sizing.choices.further_tier_bytes", lambda *_: 0)
 
 
 def with_window(monkeypatch):
