@@ -68,15 +68,20 @@ def fewest_lean_bytes(parameters: int, activation_bytes: int, room_bytes: int) -
 
 
 def fewest_lora_bytes(weight_bytes: int, activation_bytes: int, room_bytes: int) -> tuple[Moved, Moved]:
-    """The same for LoRA, without its adapters: the less of one pass that spills, and of passes that do not."""
-    activations = max(0, activation_bytes - room_bytes)
-    weights = max(0, weight_bytes - max(0, room_bytes - activation_bytes))
-    fewest = max(1, ceil_div(activation_bytes, max(1, room_bytes)))
-    enough = ceil_div(activation_bytes, room_bytes - weight_bytes) if room_bytes > weight_bytes else fewest
-    in_passes = min(n * max(0, weight_bytes + activation_bytes // n - room_bytes) for n in (fewest, max(1, enough)))
-    if in_passes < weights + activations:
-        return Moved(in_passes, 0), Moved(in_passes, 0)
-    return Moved(weights, activations), Moved(weights + activations, 0)
+    """The same for LoRA, without its adapters: the less of one pass that spills, and of passes that do not.
+
+    Forward finds all the room full of the base. Backward finds only what the activations have left of it.
+    """
+
+    def in_passes(count: int) -> tuple[Moved, Moved]:
+        left = room_bytes - activation_bytes // count
+        forward, backward = (count * max(0, weight_bytes - each) for each in (room_bytes, max(0, left)))
+        spilled = count * max(0, -left)
+        return Moved(forward, spilled), Moved(backward + spilled, 0)
+
+    rooms = [each for each in (room_bytes, room_bytes - weight_bytes) if each > 0]  # for a pass's activations
+    counts = [1, *(max(1, ceil_div(activation_bytes, each)) for each in rooms)]
+    return min(map(in_passes, counts), key=lambda halves: sum(map(sum, halves)))
 
 
 def spare_gpu_bytes(workload: Workload, gpu_bytes: int) -> int:

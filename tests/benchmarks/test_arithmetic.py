@@ -8,7 +8,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import figures, timeline
 from benchmarks.speed.cases import CASES, ROWS, chosen
-from benchmarks.speed.floor import LayerSeconds, Rooms, fewest_bytes, fewest_lean_bytes, floor_seconds
+from benchmarks.speed.floor import (
+    LayerSeconds,
+    Rooms,
+    fewest_bytes,
+    fewest_lean_bytes,
+    fewest_lora_bytes,
+    floor_seconds,
+)
 from benchmarks.speed.peers.common import build_model
 from benchmarks.speed.peers.pytorch import clip_on_cpu
 from benchmarks.speed.steps import Duration
@@ -185,3 +192,15 @@ def test_fsdp2_clips_as_torch_does(most_norm):
 )
 def test_the_fewest_bytes_of_3200_lean_parameters(room, forward, backward):
     assert fewest_lean_bytes(3200, 50, room) == (forward, backward)
+
+
+@pytest.mark.parametrize(
+    ("activations", "room", "expected"),
+    [
+        (30, 60, ((40, 0), (70, 0))),  # the base borrows the activations' room for forward
+        (80, 60, ((40, 20), (120, 0))),  # spilling beats a second pass
+        (80, 120, ((0, 0), (0, 0))),  # four passes fit beside the whole base
+    ],
+)
+def test_the_fewest_bytes_under_lora(activations, room, expected):
+    assert fewest_lora_bytes(100, activations, room) == expected

@@ -70,6 +70,7 @@ def reference(tmp_path_factory):
         *(("h200", each) for each in ("3.5GiB-gpu-32k", "16GiB-32k", "32GiB-gpu-32k", "32GiB-256k", "32GiB-14b")),
         *(("h200-scale", each) for each in ("whole-7b", "moe-width-in-ram", "long-512k")),
         *(("h100", each) for each in ("long-swapped", "128MiB-gds-32k")),
+        *(("h100-chats", each) for each in ("3.5GiB-32k", "lean-3.5GiB-32k", "small-gpu-large-batch")),
     ],
 )
 def test_the_memory_and_traffic_of_runs_on_a_gpu_are_predicted(tmp_path, monkeypatch, results, name):
