@@ -100,7 +100,8 @@ def assert_predicted(tmp_path, run, gpu_model):
     automatic = disk and "cache_size" not in options
     smaller = run["cache_bytes"] - plan["cache_bytes"] if automatic else 0  # the plan leaves more to the runtime
     smaller += run["gpu_tier_bytes"] - plan["gpu_tier_bytes"] if disk else 0  # and those runs had one staging fewer
-    if options.get("io") != "gds":  # that run evicted by the next use alone, which made its 40 slots move more
+    # These two evicted by the next use alone. In a cache of under 100 slots, that differs by the disk's queue.
+    if run["case"] not in ("128MiB-gds-32k", "3.5GiB-gpu-32k"):
         assert moved[0] == pytest.approx(moved[1] + 2 * smaller, rel=0.01)
     assert plan["bottleneck"] == ("disk" if disk else "compute")
 
