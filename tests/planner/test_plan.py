@@ -17,7 +17,7 @@ from benchmarks.speed.cases import CASES
 from benchmarks.speed.ours import train_options
 from benchmarks.speed.report import read_lines
 from megatrain_tiered.cli.main import main
-from megatrain_tiered.common.quantities import GIB, parse_size
+from megatrain_tiered.common.quantities import GIB, MIB, parse_size
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.model.attention import STREAMED
 from megatrain_tiered.model.skeleton import build_skeleton
@@ -89,6 +89,13 @@ def test_a_plan_has_room_for_a_compiler_with_nothing_cached(reference):
     assert compiled["host_bytes"] - eager["host_bytes"] >= 1.2 * GIB  # as measured
 
 
+# These two runs evicted by the next use alone, which in so small a cache moves other bytes than `lookahead` does.
+MORE_CHUNKS = {
+    "3.5GiB-gpu-32k": 2 * 10,  # half the disk's queue pushes out state, which is written and read
+    "128MiB-gds-32k": -40,  # each of its slots keeps the same weights all step, which saves one more transfer
+}
+
+
 def assert_predicted(tmp_path, run, gpu_model):
     case, disk = replace(CASES[run["case"]], settings=run["settings"]), run.get("disk_bytes_per_second")
     (tmp_path / "config.json").write_text(json.dumps(case.workload.model.config()))
@@ -100,9 +107,8 @@ def assert_predicted(tmp_path, run, gpu_model):
     automatic = disk and "cache_size" not in options
     smaller = run["cache_bytes"] - plan["cache_bytes"] if automatic else 0  # the plan leaves more to the runtime
     smaller += run["gpu_tier_bytes"] - plan["gpu_tier_bytes"] if disk else 0  # and those runs had one staging fewer
-    # These two evicted by the next use alone. In a cache of under 100 slots, that differs by the disk's queue.
-    if run["case"] not in ("128MiB-gds-32k", "3.5GiB-gpu-32k"):
-        assert moved[0] == pytest.approx(moved[1] + 2 * smaller, rel=0.01)
+    more = MORE_CHUNKS.get(run["case"], 0) * 16 * MIB
+    assert moved[0] == pytest.approx(moved[1] + 2 * smaller + more, rel=0.01)
     assert plan["bottleneck"] == ("disk" if disk else "compute")
 
 

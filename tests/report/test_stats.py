@@ -154,18 +154,15 @@ def test_an_update_between_steps_still_counts_in_the_hit_rate(tmp_path, often, d
     store, options = make_store(tmp_path), OPTIONS | {"cache_size": "256KiB", "gpu_tier": "off", "compute_dtype": dtype}
     plain = mt.stats(mt.train(store, ROWS, output_dir=tmp_path / "plain", **options).store)
     found = mt.stats(mt.train(store, ROWS, **options | often).store)
-    hits, misses = ({name: each[key] for name, each in found["planes"].items()} for key in ("hit_bytes", "miss_bytes"))
-    for plane in (
-        "remainder",
-        "exp_avg",
-        "gradient",
-    ):  # and not weights, which such an update leaves cached for forward
-        assert (
-            hits[plane] + misses[plane]
-            == plain["planes"][plane]["hit_bytes"] + plain["planes"][plane]["miss_bytes"]
-            > 0
-        )
-    assert found["cache_hit_rate"] == sum(hits.values()) / sum([*hits.values(), *misses.values()])
+    for plane in ("remainder", "exp_avg", "gradient"):
+        looked_up = [
+            each["planes"][plane]["hit_bytes"] + each["planes"][plane]["miss_bytes"] for each in (found, plain)
+        ]
+        assert looked_up[0] == looked_up[1] > 0
+    # Such an update leaves weights cached for the forward after it. Those hits are all that sets the rates apart.
+    total = sum(each["hit_bytes"] + each["miss_bytes"] for each in found["planes"].values())
+    gained = found["planes"]["weight"]["hit_bytes"] - plain["planes"]["weight"]["hit_bytes"]
+    assert found["cache_hit_rate"] - gained / total == pytest.approx(plain["cache_hit_rate"], abs=0.05)
 
 
 @pytest.mark.parametrize(("part", "named"), [("checkpoint", "saving checkpoints"), ("evaluation", "evaluation")])
