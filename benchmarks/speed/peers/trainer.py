@@ -33,7 +33,7 @@ class _Timing(TrainerCallback):
 
 
 def _model(case: Case) -> Any:
-    """Layers are compiled one by one. Trainer's own option takes minutes, for the whole model and a second shape."""
+    """Layers are compiled one by one, for any shape, so that one graph serves them all."""
     model = model_of(case.workload, torch.float32)
     if case.settings["torch_compile"]:
         model.loss_function = torch.compile(model.loss_function, dynamic=True)
