@@ -93,14 +93,14 @@ def _placed(
     # The GPU: first the tier, then held layers in what is left.
     spare = choices.spare_gpu_bytes(resources, device_bytes) if planes else 0
     on_gpu = Pool(spare and spare + choices.further_tier_bytes(resources, device_bytes), planes)
-    placed, gpu_tier, host_tier = (sharing := TierSharing(scheduler, shape, on_gpu)).plain()
+    placed, gpu_tier, host_tier = (sharing := TierSharing(scheduler, shape, on_gpu)).filled()
     # A byte in the tier saves more time than one that spares a recompute, so that comes second.
     shape_of_rows = plan.step_tokens, workload.filled_rows, workload.longest
     layer_bytes = workload.footprint.held_bytes(compiled, *shape_of_rows, token_bytes)
     held = (spare - gpu_tier.nbytes + device_bytes - beside_bytes) // layer_bytes
     if spare and held > 0 and not (plan.layer_slice_tokens or scheduler.pane_bytes):
         scheduler = replace(scheduler, held_layers=min(held, len(scheduler.backward_layers)))
-        placed, gpu_tier, _ = (sharing := replace(sharing, scheduler=scheduler)).plain()
+        placed, gpu_tier, _ = (sharing := replace(sharing, scheduler=scheduler)).filled()
 
     # The host: the cache gets the rest. With gds it is a second tier, and the cache lies on the GPU.
     useful_slots = slots_for_all(placed, shape)
@@ -116,7 +116,7 @@ def _placed(
             placed, slots, useful_slots = joined, needed, needed
     host_bytes, room_bytes = runtime_bytes + compute_bytes + slots * chunk_bytes, 0
     if resources.io == "gds":
-        placed, gpu_tier, host_tier = sharing.plain(Pool(room_bytes := slots * chunk_bytes, everything))
+        placed, gpu_tier, host_tier = sharing.filled(Pool(room_bytes := slots * chunk_bytes, everything))
         useful_slots = slots_for_all(placed, shape)
         slots = min(max(GDS_SLOTS, scheduler.smallest_cache_slots), useful_slots)
     elif slots < useful_slots and (scheduler.adapters or scheduler.in_backward):

@@ -29,8 +29,11 @@ class TierSharing:
     shape: list[int]  # of the largest step
     on_gpu: Pool
 
-    def plain(self, on_host: Pool = _NO_POOL) -> Tiered:
-        return self._filled(on_host)
+    def filled(self, on_host: Pool = _NO_POOL, *, first: Iterable[Chunk] = (), never: Collection[Chunk] = ()) -> Tiered:
+        first = _written(self._step) if self.scheduler.adapters else set(first)
+        gpu, host = fill_pools(self._step, (self.on_gpu, on_host), first=first, never=set(never))
+        chunks = frozenset((*gpu.offsets, *host.offsets))
+        return Tiered(replace(self.scheduler, tier_chunks=chunks) if chunks else self.scheduler, gpu, host)
 
     def under_lora(self, slots: int) -> Tiered:
         """Keep all that a step writes, if it fits. `slots` is the host's room, for its tier and the cache together.
@@ -39,14 +42,14 @@ class TierSharing:
         """
         size, planes = self.scheduler.chunk_bytes, self.scheduler.planes
         on_host = Pool(room_bytes := self.host_room_bytes(slots), (*planes, *SPILLS), only_written=True)
-        fixed = self._filled(on_host)
+        fixed = self.filled(on_host)
         if _written(fixed.scheduler.step(self.shape, update=True)):
-            return self._filled(on_host._replace(planes=(*planes, GRADIENT)))
+            return self.filled(on_host._replace(planes=(*planes, GRADIENT)))
         makes_room = WEIGHT in self.on_gpu.planes  # for the base, to take an activation off the GPU
         movable = [chunk for chunk in self._activations() if makes_room or chunk not in fixed.gpu.offsets]
         free_bytes = min(room_bytes, (slots - prefetch_depth(slots) - 1) * size) - fixed.host.nbytes
         cached = movable[: max(0, free_bytes // size + sum(chunk in fixed.host.offsets for chunk in movable))]
-        return self._filled(on_host._replace(nbytes=room_bytes - size * len(cached)), never=cached)
+        return self.filled(on_host._replace(nbytes=room_bytes - size * len(cached)), never=cached)
 
     def host_room_bytes(self, slots: int) -> int:
         queue = max(self.scheduler.smallest_cache_slots, min(_QUEUE_SLOTS, slots // _QUEUE_SHARE))
@@ -57,12 +60,12 @@ class TierSharing:
 
         The state is read in backward. But for each activation that forward puts in the cache, it writes a chunk out.
         """
-        plain = self._filled(_NO_POOL)
+        plain = self.filled()
         sizes = {chunk: nbytes for chunk, _, nbytes in accesses_of(plain.scheduler.step(self.shape, update=True))}
         missed = sum(sizes.values()) // self.scheduler.chunk_bytes - slots  # each is written once, and read once
         if missed <= 0 or WEIGHT not in self.on_gpu.planes:
             return plain
-        return self._filled(_NO_POOL, first=self._activations()[missed // 2 :])
+        return self.filled(first=self._activations()[missed // 2 :])
 
     @cached_property
     def _step(self) -> list[Operation]:
@@ -72,12 +75,6 @@ class TierSharing:
         """List the chunks of activations that fill a slot. Any stretch of them has a like share of every layer."""
         whole = {each.chunk: None for each in accesses_of(self._step) if each.nbytes == self.scheduler.chunk_bytes}
         return sorted((chunk for chunk in whole if chunk.plane == ACTIVATION), key=lambda chunk: chunk.number)
-
-    def _filled(self, on_host: Pool, *, first: Iterable[Chunk] = (), never: Collection[Chunk] = ()) -> Tiered:
-        first = _written(self._step) if self.scheduler.adapters else set(first)
-        gpu, host = fill_pools(self._step, (self.on_gpu, on_host), first=first, never=set(never))
-        chunks = frozenset((*gpu.offsets, *host.offsets))
-        return Tiered(replace(self.scheduler, tier_chunks=chunks) if chunks else self.scheduler, gpu, host)
 
 
 def _written(step: list[Operation]) -> set[Chunk]:

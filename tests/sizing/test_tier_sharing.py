@@ -26,7 +26,7 @@ def sharing_of(scheduler, gpu_bytes):
 @pytest.mark.parametrize(("gpu_bytes", "slots"), [(GIB, 130), (GIB, 90), (0, 150)])
 def test_under_lora_the_base_borrows_the_room_of_activations_and_nothing_is_written(gpu_bytes, slots):
     sharing = sharing_of(LORA, gpu_bytes)
-    fixed = sharing.plain(Pool(sharing.host_room_bytes(slots), (*LORA.planes, *SPILLS), only_written=True))
+    fixed = sharing.filled(Pool(sharing.host_room_bytes(slots), (*LORA.planes, *SPILLS), only_written=True))
     before, after = (
         steady_traffic(each.scheduler, SHAPE, slots=slots - ceil_div(each.host.nbytes, CHUNK), policy="lookahead")
         for each in (fixed, sharing.under_lora(slots))
@@ -37,7 +37,7 @@ def test_under_lora_the_base_borrows_the_room_of_activations_and_nothing_is_writ
 
 def test_in_backward_the_cache_gets_activations_for_a_quarter_of_the_traffic():
     sharing, slots = sharing_of(LEAN, 5 * GIB), 150
-    plain, shared = sharing.plain().scheduler, sharing.updating_in_backward(slots).scheduler
+    plain, shared = sharing.filled().scheduler, sharing.updating_in_backward(slots).scheduler
     before, after = (steady_traffic(each, SHAPE, slots=slots, policy="lookahead") for each in (plain, shared))
     cached = {each.chunk for each in accesses_of(shared.step(SHAPE, update=True)) if each.chunk.plane == ACTIVATION}
     assert len(cached) * CHUNK == pytest.approx(after.disk_bytes / 4, rel=0.2)
