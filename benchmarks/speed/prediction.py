@@ -25,13 +25,13 @@ def is_described(machine: Result) -> bool:
     return "speeds" in machine and find_gpu(machine["device"]) is not None
 
 
-def predict(case: Case, source: Path, machine: Result, trials: Result, kernels_cached: bool = True) -> Result:
+def predict(case: Case, source: Path, machine: Result, trials: Result) -> Result:
     """`trials` has the disk's speeds that were measured for this case, if any were."""
     try:
         options = TrainOptions.from_mapping({"host_memory": machine["host_bytes"]} | train_options(case))
         gpu, rates = find_gpu(machine["device"]), machine["speeds"] | trials
         disk = rates.get("gds_bytes_per_second", rates["disk_bytes_per_second"])
-        described, given = Description(gpu, round(disk), gpus=1, kernels_cached=kernels_cached), case.workload.given
+        described, given = Description(gpu, round(disk), gpus=1), case.workload.given
         _, found = predict_run(
             Subject.open(source, options, keep_quantized=case.workload.model.mxfp4),
             options,
@@ -68,7 +68,7 @@ def replanned(lines: Sequence[Result]) -> list[Result]:
         case = replace(CASES[result["case"]], settings=result["settings"])
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(case.workload.model.config()))
-            plan = predict(case, Path(folder), machines[result["run"]], result, result.get("kernels_cached", True))
+            plan = predict(case, Path(folder), machines[result["run"]], result)
         return {key: each for key, each in result.items() if not key.startswith("plan")} | against_plan(result, plan)
 
     def applies(line: Result) -> bool:

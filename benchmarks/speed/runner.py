@@ -181,8 +181,6 @@ class Runner:
             worker.start(_JOBS[case.system], case, self._duration(case), Path(name), *more)
             plan = plan or predict()
             result = self._result(worker)
-            if case.system == OURS and result.get("kernels_cached") is False:
-                plan = predict(kernels_cached=False)
             if trace.exists():
                 with zipfile.ZipFile(self.out / TRACES, "a", zipfile.ZIP_DEFLATED) as archive:
                     archive.write(trace, f"{self._run}/{f'{case.name} {case.tuning}'.strip()}.json".replace(":", "-"))

@@ -21,7 +21,12 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     inductor.compile_threads = 1  # each worker would take hundreds of MiB from --host-memory
     # Choosing among reductions by their timing would make the rounding differ from one start to the next.
     # Fusing a norm's two reductions is decided anew at three numbers of tokens, each of which would compile again.
-    inner = torch.compile(function, dynamic=True, options={"deterministic": True, "triton.mix_order_reduction": False})
+    # To time a kernel that works in place, PyTorch copies its tensor to pinned memory, and keeps that: 1 GiB or more.
+    inner = torch.compile(
+        function,
+        dynamic=True,
+        options={"deterministic": True, "triton.mix_order_reduction": False, "triton.autotune_pointwise": False},
+    )
     # Sizes that happen to be equal at first must not be taken for the same size. And a model's floats are constants:
     # as variables they can take a kernel on the CPU, for which the compiler first spends a minute on finding its tools.
     limits = dynamo.patch(recompile_limit=_MOST_VARIANTS, specialize_float=True)  # type: ignore[attr-defined]

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatrain_tiered.common.quantities import GIB, MIB, format_size, size_flag
+from megatrain_tiered.common.quantities import GIB, format_size, size_flag
 from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.planner.target import Target
 from megatrain_tiered.sizing.budget import HostBudget
 from megatrain_tiered.sizing.choices import BatchPlan, Resources, plan_batches, spare_gpu_bytes
-from megatrain_tiered.sizing.compile_choice import COLD_COMPILER_BYTES, decided, lack_of_room, wants_compiling
+from megatrain_tiered.sizing.compile_choice import COMPILER_BYTES, decided, lack_of_room, wants_compiling
 from megatrain_tiered.sizing.placement import Placement, place
 from megatrain_tiered.sizing.workload import Workload
 
 _GPU_SIZES = range(0, 1 << 50, GIB // 16)
 _SHORT_TOKENS = 2048  # a sequence of so many takes little beside a layer's weights
-_WARM_COMPILER_BYTES = 512 * MIB  # measured on an H200, once PyTorch has cached the kernels
 _BOUNDLESS = 1 << 60
 
 
@@ -52,9 +51,8 @@ def fit(workload: Workload, target: Target, earlier: Mapping[str, Any], steps: i
     wanted = wants_compiling(workload, target.name if target.on_gpu else None, steps, earlier)
     lack = lack_of_room(workload, resources) if wanted else None
     workload = decided(workload, compiles=wanted and not lack)
-    compiler_bytes = _WARM_COMPILER_BYTES if target.kernels_cached else COLD_COMPILER_BYTES
     if workload.options.torch_compile:
-        resources = replace(resources, resident_bytes=resources.resident_bytes + compiler_bytes)
+        resources = replace(resources, resident_bytes=resources.resident_bytes + COMPILER_BYTES)
     fitting = fit_into(workload, resources, earlier)
     return workload, fitting._replace(problems=problems + fitting.problems, notices=(lack,) if lack else ())
 

@@ -15,6 +15,7 @@ from megatrain_tiered.errors import OptionError, StoreError, quoted
 from megatrain_tiered.model.kernel_choice import has_cudnn
 from megatrain_tiered.model.skeleton import DTYPES
 from megatrain_tiered.sizing import measure
+from megatrain_tiered.sizing.compile_choice import GPU_RUNTIME_BYTES
 from megatrain_tiered.sizing.disk import nearest_folder
 from megatrain_tiered.sizing.gpus import GpuModel, find_gpu, gpu_named
 from megatrain_tiered.sizing.speeds import Speeds
@@ -24,7 +25,6 @@ _TRIAL_SECONDS = 0.3
 _MOST_GPUS = 1024
 _SLOWEST_DISK = 1_000_000
 _LOOPBACK_BYTES_PER_SECOND = 1e9  # between ranks on the CPU; assumed
-_GPU_RUNTIME_BYTES = 1728 * MIB  # of a rank before it compiles or has a cache; measured on an H200
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,6 @@ class Description:
     write_bytes_per_second: int | None = None  # that the drives sustain
     disk_bytes: int | None = None
     endurance_bytes: int | None = None
-    kernels_cached: bool = False  # by PyTorch, from an earlier run. Only a run that has ended can tell
 
     @classmethod
     def parse(
@@ -84,14 +83,13 @@ class Target:
     speeds: Speeds  # that each rank gets
     link_bytes_per_second: float
     write_bytes_per_second: float  # the most of the disk's speed that writes get
-    kernels_cached: bool
 
     @classmethod
     def of(cls, described: Description, options: TrainOptions, dtype_name: str, folders: Sequence[Path]) -> "Target":
         """Call it once the model is set up, since on the CPU this process stands in for a rank's."""
         device, gpu, ranks = described.device(options), described.gpu, described.gpus
         on_gpu = bool(gpu) or device.type == "cuda"
-        runtime_bytes = _GPU_RUNTIME_BYTES if on_gpu else hardware.resident_bytes()
+        runtime_bytes = GPU_RUNTIME_BYTES if on_gpu else hardware.resident_bytes()
         usable_bytes = (described.elsewhere and options.host_memory) or hardware.usable_host_bytes()
         through_gds = options.io == "gds" and not (gpu or obstacle_to_kvikio(device))
         disk = (described.disk_bytes_per_second or _measure_disk(folders, device if through_gds else None)) / ranks
@@ -111,7 +109,6 @@ class Target:
             speeds=speeds,
             link_bytes_per_second=like.link_bytes_per_second if like else unknown_link,
             write_bytes_per_second=min(disk, (described.write_bytes_per_second or math.inf) / ranks),
-            kernels_cached=described.kernels_cached,
         )
 
 

@@ -4,6 +4,7 @@ Compiling affects rounding, so the choice follows from the model, the data and t
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from megatrain_tiered.common.quantities import MIB, format_size, size_flag
@@ -13,7 +14,8 @@ from megatrain_tiered.sizing.gpus import memory_bytes_per_second
 from megatrain_tiered.sizing.workload import Workload, with_options
 
 _COMPILING_SECONDS = 20  # measured: 30 the first time, and 15 once PyTorch has cached the kernels
-COLD_COMPILER_BYTES = 1280 * MIB  # of host memory, measured the first time
+# Of host memory, both measured on a GPU: a rank once it has run a layer, and what compiling adds at most.
+GPU_RUNTIME_BYTES, COMPILER_BYTES = 1728 * MIB, 512 * MIB
 
 
 def wants_compiling(
@@ -40,12 +42,14 @@ def wants_compiling(
 
 def lack_of_room(workload: Workload, resources: Resources) -> str | None:
     """Return a warning if the host's budget has no room for a compiler that the user did not ask for."""
-    lacking = COLD_COMPILER_BYTES - host_bytes_to_spare(decided(workload, compiles=True), resources)
+    if resources.on_gpu:  # CUDA's libraries load their kernels later
+        resources = replace(resources, resident_bytes=max(resources.resident_bytes, GPU_RUNTIME_BYTES))
+    lacking = COMPILER_BYTES - host_bytes_to_spare(decided(workload, compiles=True), resources)
     if workload.options.torch_compile is not None or lacking <= 0:
         return None
     enough = size_flag(resources.host.limit_bytes + resources.host.sharers * lacking)
     return (
-        f"Compiling would shorten the compute, but the compiler may take {format_size(COLD_COMPILER_BYTES)} of host "
+        f"Compiling would shorten the compute, but the compiler may take {format_size(COMPILER_BYTES)} of host "
         f"memory, so this run is not compiled. That needs --host-memory {enough}, or else pass --no-torch-compile."
     )
 

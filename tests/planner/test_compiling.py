@@ -27,7 +27,7 @@ def test_the_choice_follows_from_the_run_and_the_device(tmp_path, options, compi
 
 
 def test_a_budget_with_no_room_for_the_compiler_is_named_with_one_that_has(tmp_path):
-    plan = mt.plan(config_in(tmp_path), **H200 | {"host_memory": "3GiB"})
+    plan = mt.plan(config_in(tmp_path), **H200 | {"host_memory": "2.5GiB"})
     assert plan["fits"] and not plan["torch_compile"] and "this run is not compiled" in plan["advice"][-1]
     enough = plan["advice"][-1].partition("That needs --host-memory ")[2].partition(",")[0]
     assert mt.plan(tmp_path, **H200 | {"host_memory": enough})["torch_compile"]
@@ -39,6 +39,6 @@ def test_a_resumed_run_wants_what_it_had_and_train_warns_if_there_is_no_room(tmp
         patch.setattr(assembly, "warm_up", lambda compute, *_: (compute.kernels._replace(compiled=True), None))
         mt.train(store, rows, stop_after=1, torch_compile=True, **options)
     assert mt.plan(store, rows, disk_bandwidth="1GB/s", **options)["torch_compile"]
-    monkeypatch.setattr("megatrain_tiered.sizing.compile_choice.COLD_COMPILER_BYTES", 1 << 50)
+    monkeypatch.setattr("megatrain_tiered.sizing.compile_choice.COMPILER_BYTES", 1 << 50)
     mt.train(store, rows, **options)
     assert "this run is not compiled" in caplog.text and "kernels was compiled, is eager" in caplog.text

@@ -22,7 +22,6 @@ from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.model.attention import STREAMED
 from megatrain_tiered.model.skeleton import build_skeleton
 from megatrain_tiered.model.stages import StagedModel
-from megatrain_tiered.planner import target
 from megatrain_tiered.planner.simulator import DISK_EFFICIENCY
 from megatrain_tiered.planner.subject import Subject
 from megatrain_tiered.sizing.gpus import find_gpu
@@ -73,9 +72,7 @@ def reference(tmp_path_factory):
         *(("h100-chats", each) for each in ("3.5GiB-32k", "lean-3.5GiB-32k", "small-gpu-large-batch")),
     ],
 )
-def test_the_memory_and_traffic_of_runs_on_a_gpu_are_predicted(tmp_path, monkeypatch, results, name):
-    parse = target.Description.parse
-    monkeypatch.setattr(target.Description, "parse", lambda *given: replace(parse(*given), kernels_cached=True))
+def test_the_memory_and_traffic_of_runs_on_a_gpu_are_predicted(tmp_path, results, name):
     lines = read_lines([Path(depth.__file__).with_name(f"{results}.jsonl")])
     runs = [each for each in lines if each.get("case") == name]
     assert runs
@@ -83,10 +80,10 @@ def test_the_memory_and_traffic_of_runs_on_a_gpu_are_predicted(tmp_path, monkeyp
         assert_predicted(tmp_path, run, gpu_model=results.partition("-")[0])
 
 
-def test_a_plan_has_room_for_a_compiler_with_nothing_cached(reference):
+def test_a_plan_has_room_for_the_compiler(reference):
     options = {"gpu_model": "h200", "disk_bandwidth": "3GB/s", "host_memory": "126GiB", "batch_size": 16}
     eager, compiled = (mt.plan(reference, torch_compile=each, gpu_tier="off", **options) for each in (False, True))
-    assert compiled["host_bytes"] - eager["host_bytes"] >= 1.2 * GIB  # as measured
+    assert compiled["host_bytes"] - eager["host_bytes"] >= 0.4 * GIB  # the most that was measured
 
 
 # These two runs evicted by the next use alone, which in so small a cache moves other bytes than `lookahead` does.
