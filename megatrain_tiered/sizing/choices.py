@@ -28,13 +28,15 @@ from megatrain_tiered.store.threads import IO_THREADS
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # enough for the matrix kernels to reach their speed
 _EXPERT_TOKENS = 2048  # of a micro-batch, for each expert on a GPU. With fewer, its products wait for its weights
 _NARROW_WORK = 1 << 40  # a layer's parameters times its tokens. Below it, a GPU runs the layer faster than it is issued
-_LARGER_FACTORS = (4, 2)  # by which a micro-batch may grow for either
+_FACTORS = (4, 2)  # by which a micro-batch may grow for either
+_SMALL_STEP_TOKENS = 65536  # such a step waits for its transfers, so memory does more in the tier than in a micro-batch
+_WIDE_WORK = 3 << 40  # which then shrinks by those factors, while a dense layer has this much work on it
 _SMALLEST_SLICE_TOKENS = 1024
 _LOGITS_PER_TOKEN = {"cpu": 1 << 13, "cuda": 1 << 14}  # of a micro-batch, so the head needs about what a layer does
 _FEWEST_LOGITS = 1 << 24
 # What the process still grows by after it is measured: code paged in, kernels loaded, thread stacks, the heap's slack.
 _HEADROOM_BYTES = {"cpu": 96 * MIB, "cuda": 256 * MIB}
-_COMPILER_BYTES = 256 * MIB  # for a variant that is first needed once the cache is full
+_VARIANT_BYTES = 256 * MIB  # to compile one that is first needed once the cache is full
 _GPU_SHARE, GPU_WORKSPACE_BYTES = 0.95, 160 * MIB  # the rest goes to cuBLAS, and to the allocator's pages of 20 MiB
 _LEAST_MARGIN_BYTES = 2 * GIB  # that a large GPU keeps free beside its tier, for the libraries that CUDA loads late
 _BYTES_PER_CHUNK = 2048  # its checksum, its manifest entry, its places in two schedules and in the timeline
@@ -178,10 +180,13 @@ def most_joined(scheduler: Scheduler, resources: Resources) -> int:
 
 def _usual_tokens(workload: Workload, resources: Resources) -> int:
     tokens = MICRO_BATCH_TOKENS[resources.device]
-    larger = [factor * tokens for factor in _LARGER_FACTORS if resources.on_gpu and workload.longest <= tokens]
+    larger = [factor * tokens for factor in _FACTORS if resources.on_gpu and workload.longest <= tokens]
     widest = max(plan.computed_elements for plan in workload.plans[1:-1])
     wanted = max(_EXPERT_TOKENS / workload.footprint.expert_share, _NARROW_WORK / widest)
-    return next((each for each in larger if each <= wanted), tokens)
+    shrinks = workload.footprint.expert_share == 1 and workload.rows * workload.lengths[0].mean() <= _SMALL_STEP_TOKENS
+    least = max(workload.longest, _WIDE_WORK / widest) if resources.on_gpu and shrinks else tokens
+    smaller = (tokens // factor for factor in _FACTORS if tokens // factor >= least)
+    return next((each for each in larger if each <= wanted), next(smaller, tokens))
 
 
 def _sized(
@@ -292,6 +297,6 @@ def slots_for_all(scheduler: Scheduler, activation_bytes: Sequence[int]) -> int:
 def runtime_bytes_of(workload: Workload, resources: Resources, chunks: int) -> int:
     """Estimate the host memory beside the cache and the compute, for a step that touches so many chunks."""
     mapped = min(IO_THREADS + WRITE_AHEAD_THREADS, chunks) * workload.scheduler.chunk_bytes * (resources.io == "mmap")
-    growth = _HEADROOM_BYTES[resources.device] + _COMPILER_BYTES * bool(workload.options.torch_compile)
+    growth = _HEADROOM_BYTES[resources.device] + _VARIANT_BYTES * bool(workload.options.torch_compile)
     bookkeeping = _BYTES_PER_CHUNK * chunks + _BYTES_PER_SEQUENCE * len(workload.lengths[0])
     return resources.resident_bytes + mapped + growth + bookkeeping

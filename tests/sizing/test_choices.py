@@ -1,5 +1,7 @@
 """What a run would choose on GPUs of several sizes, at real widths."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from megatrain_tiered.model.stages import StagedModel
 from megatrain_tiered.model.units import group_parameters
 from megatrain_tiered.sizing.budget import HostBudget
 from megatrain_tiered.sizing.choices import Resources, plan_batches
+from megatrain_tiered.sizing.compile_choice import GPU_RUNTIME_BYTES, lack_of_room
 from megatrain_tiered.sizing.placement import place
 from megatrain_tiered.sizing.workload import measure_workload
 from megatrain_tiered.store.layout import Layout, Unit
@@ -100,3 +103,26 @@ def test_many_experts_get_larger_micro_batches_where_there_is_room(count, gpu_gi
 def test_so_do_narrow_layers(width, length, tokens):
     workload = workload_of(length, changes={"hidden_size": width, "intermediate_size": 4 * width}, batch_size=128)
     assert plan_batches(workload, resources_of(140 * GIB), {}).grouping.tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("intermediate", "rows", "length", "tokens"),
+    [
+        (27648, 32, 2048, 8192),
+        (55296, 32, 2048, 4096),
+        (55296, 8, 4097, 8192),
+        (27648, 33, 2048, 16384),
+        (27648, 2, 8193, 16384),
+        (13824, 16, 2048, 16384),
+    ],
+)
+def test_wide_layers_get_smaller_ones_in_a_small_step_unless_a_row_would_be_sliced(intermediate, rows, length, tokens):
+    workload = workload_of(length, changes={"intermediate_size": intermediate}, batch_size=rows)
+    assert plan_batches(workload, resources_of(140 * GIB), {}).grouping.tokens == tokens
+
+
+def test_room_for_the_compiler_counts_the_kernels_that_cuda_has_yet_to_load():
+    workload, early = workload_of(2048, batch_size=8), resources_of(80 * GIB)
+    early = replace(early, host=replace(early.host, given_bytes=int(2.5 * GIB)))
+    later = replace(early, resident_bytes=GPU_RUNTIME_BYTES)
+    assert "not compiled" in lack_of_room(workload, early) == lack_of_room(workload, later)
