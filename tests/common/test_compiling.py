@@ -12,5 +12,5 @@ def test_a_new_kernel_that_works_in_place_pins_no_host_memory():
     before = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     with fresh_cache(), torch.no_grad():
         compiled(lambda each: each.mul_(2).add_(1))(values)
-    assert values.unique().tolist() == [3]
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == before
+    assert values.unique().tolist() == [3]  # last, since reading a number from the GPU pins a few bytes itself
