@@ -159,8 +159,9 @@ _CASES = [
     _case("peft-chats", TRAINER, "lora-chats", micro_batch_size=16, recompute=True),
     _case("roundpipe-lora-chats", ROUNDPIPE, "lora-chats", micro_batch_size=16),
     *(
-        Case(f"lora-{name}", OURS, WORKLOADS["lora-chats-256k"], {"gpu_tier": "activations", "host_memory": size})
-        for name, size in (("3.5GiB-256k", 7 * GIB // 2), ("32GiB-256k", 32 * GIB))
+        _case(f"lora-{name}-{step}", OURS, f"lora-chats-{step}", gpu_tier="activations", host_memory=size)
+        for step in ("256k", "680")
+        for name, size in (("3.5GiB", 7 * GIB // 2), ("32GiB", 32 * GIB))
     ),
     # A first step leaves their caches as every later one does.
     replace(_ours("lora-gpt-oss", "lora-gpt-oss", 16, 24, torch_compile=True), warm_steps=1),
@@ -222,6 +223,7 @@ ROWS = {
         Target("lora-chats", least=1.3, against=("roundpipe-lora-chats",)),
     ],
     "lora-on-disk": [Target("lora-3.5GiB-256k", least=0.9, against=("lora-32GiB-256k",))],
+    "lora-on-disk-680": [Target("lora-3.5GiB-680", least=0.9, against=("lora-32GiB-680",))],
     "lora-gpt-oss": [Target("lora-gpt-oss", "floor_share", least=0.85)],
     "lora-123b": [Target("lora-123b", "floor_share", least=0.85)],
     "vs-trainer": [

@@ -207,7 +207,8 @@ _WORKLOADS = [
     Workload("chat-blocks", _FOR_CHATS, 16, chats=True, packing="concat"),
     Workload("pairs", _FOR_CHATS, 32, chats=True, pairs=True),
     Workload("lora-chats", _FOR_CHATS, 64, chats=True, lora=True),
-    Workload("lora-chats-256k", _FOR_CHATS, 512, chats=True, lora=True),
+    Workload("lora-chats-256k", _FOR_CHATS, 512, chats=True, lora=True),  # only about 200,000 tokens
+    Workload("lora-chats-680", _FOR_CHATS, 680, chats=True, lora=True),
     Workload(
         "lora-gpt-oss", replace(_GPT_OSS, layers=36, vocabulary=201088, mxfp4=True, shared_layers=True), 64, lora=True
     ),
