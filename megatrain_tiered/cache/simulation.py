@@ -68,7 +68,7 @@ class Sample:
             slots = len(self._course.accesses)  # the cursor sees further in a sample, and would want a few slots more
         residency = Residency(slots, policy)
         for operations in (self._first, self.operations):
-            residency.plan(course_of(operations, self.operations))
+            residency.plan(self._course if operations is self.operations else course_of(operations, self.operations))
             _follow(residency, operations)
         residency.plan(self._course)
         return residency
