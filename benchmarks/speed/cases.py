@@ -159,8 +159,8 @@ _CASES = [
     _case("peft-chats", TRAINER, "lora-chats", micro_batch_size=16, recompute=True),
     _case("roundpipe-lora-chats", ROUNDPIPE, "lora-chats", micro_batch_size=16),
     *(
-        _case(f"lora-{name}-{step}", OURS, f"lora-chats-{step}", gpu_tier="activations", host_memory=size)
-        for step in ("256k", "680")
+        Case(f"lora-{name}-{n}", OURS, WORKLOADS[f"lora-chats-{n}"], {"gpu_tier": "activations", "host_memory": size})
+        for n in ("256k", "680")
         for name, size in (("3.5GiB", 7 * GIB // 2), ("32GiB", 32 * GIB))
     ),
     # A first step leaves their caches as every later one does.
