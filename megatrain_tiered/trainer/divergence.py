@@ -3,17 +3,17 @@
 from megatrain_tiered.errors import DivergenceError
 from megatrain_tiered.store.store import Store
 
-MOST_SKIPS = 10
+MOST_UNSOUND = 10  # steps in a row that are not finite
 
 
-def skipped_steps(first: int, last: int) -> str:
+def unsound_steps(first: int, last: int) -> str:
     if first == last:
         return f"The gradient was not finite in step {last}."
     return f"The gradient was not finite in {last - first + 1} steps in a row, up to step {last}."
 
 
 def bad_rows(store: Store, trouble: str, kept: int) -> DivergenceError:
-    """Make the error for steps that were skipped although the weights still work on other rows."""
+    """Make the error for steps that were not finite although the weights still work on other rows."""
     return DivergenceError(
         f"{trouble} The weights still work on earlier rows, and the checkpoint of step {kept} is kept. Export it, or "
         f"look for the cause in the data and go on from it: {_restart(store, kept)}."

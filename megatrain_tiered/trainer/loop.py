@@ -76,7 +76,6 @@ class Loop:
         self._lookups = Traffic()  # of an update that ran between steps; they count for the step that was spared them
         self._eval_finite = True
         self._told_to_stop = False
-        self._unsound = 0  # steps in a row that were not finite, whether or not some layers were updated
 
     def run(self, last_step: int, prepare: Callable[[Assembly], None]) -> None:
         """Train up to `last_step`, or until the engine is told to stop, and commit. `prepare` may be stopped too."""
@@ -87,15 +86,15 @@ class Loop:
                 self._catch_up(self.unevaluated)
             if self.options.eval_on_start and not self.step:
                 self._evaluate_on_start()
-            while self.step < last_step and self._skips < divergence.MOST_SKIPS and not self.stops_early:
+            while self.step < last_step and self._unsound < divergence.MOST_UNSOUND and not self.stops_early:
                 self._advance(last_step)
-            if doubtful := self._skips > 0:
-                self._end_in_skips()
+            if doubtful := self._unsound > 0:
+                self._end_unsound()
         except Interrupted:
-            doubtful = self._skips > 0
+            doubtful = self._unsound > 0
             self.step = max(self.record["last_updated"], self.writer.checkpoint.step)  # skipped steps changed nothing
             self._say(INFO, "Stopping after step %d. Another signal ends the process at once, unsaved.", self.step)
-        self._commit(self.step, doubtful=doubtful or self._unsound > 0)
+        self._commit(self.step, doubtful=doubtful)
         self._write_timeline()
 
     @property
@@ -103,9 +102,9 @@ class Loop:
         return self._told_to_stop or is_out_of_patience(self.eval_losses, self.options.early_stopping_patience)
 
     @property
-    def _skips(self) -> int:
-        """The steps since the last update."""
-        return self.step - self.record["last_updated"]
+    def _unsound(self) -> int:
+        """The steps since the last finite one. They were skipped, unless backward updated some of their layers."""
+        return self.step - self.record["last_finite"]
 
     def _advance(self, last_step: int) -> None:
         """Run one step, with the evaluation and the commit that are due after it."""
@@ -120,13 +119,10 @@ class Loop:
         if self.ranks.leads:
             reports.append_metrics(self._path, metrics)
         self._tell(metrics)
-        if self._unsound >= divergence.MOST_SKIPS > self._skips:
-            trouble = f"Steps {self.step - self._unsound + 1} to {self.step} had gradients that are not finite."
-            raise divergence.diverged(self.writer.store, trouble, self.writer.checkpoint.step, suspect=False)
         if self.step == min(self.status["first_step"] + 1, last_step) and self.status["step_write_bytes"]:
             per_day = self.status["step_write_bytes"] * DAY_SECONDS / metrics["seconds"]
             self._say(INFO, "At this speed, the run writes %s per day.", format_written(per_day))
-        if self.step < last_step and not (self._skips or self._unsound) and self._save_due():
+        if self.step < last_step and not self._unsound and self._save_due():
             self._commit(self.step)
         if time.monotonic() - self._timeline_written_at > _TIMELINE_SECONDS:
             self._write_timeline()
@@ -154,20 +150,20 @@ class Loop:
             self._told_to_stop = True
         self._told_to_stop = self.ranks.any(self._told_to_stop)
 
-    def _end_in_skips(self) -> None:
-        """Returns only for a pause at --stop-after that the weights are fit for.
+    def _end_unsound(self) -> None:
+        """Returns only if the weights still work, and the run pauses at --stop-after or its last step was not skipped.
 
-        The rows of the last update tell the two causes apart: bad rows leave those finite, and divergence does not.
+        The last finite step's rows tell the two causes apart: bad rows leave those finite, and divergence does not.
         """
-        store, updated = self.writer.store, self.record["last_updated"]
-        paused = self.step < self.record["total_steps"] and self._skips < divergence.MOST_SKIPS
-        sound = updated > 0 and all(map(math.isfinite, self._pass(updated)[0][:2]))
-        if paused and (sound or not updated):
+        store, finite, updated = self.writer.store, self.record["last_finite"], self.record["last_updated"]
+        few, paused = self._unsound < divergence.MOST_UNSOUND, self.step < self.record["total_steps"]
+        sound = finite > 0 and all(map(math.isfinite, self._pass(finite)[0][:2]))
+        if few and ((paused or updated == self.step) if sound else (paused and not finite)):
             return
-        trouble = divergence.skipped_steps(updated + 1, self.step)
+        trouble = divergence.unsound_steps(finite + 1, self.step)
         if not sound:
             kept = self.writer.checkpoint.step
-            raise divergence.diverged(store, trouble, kept, suspect=kept >= updated)
+            raise divergence.diverged(store, trouble, kept, suspect=kept >= finite)
         self._commit(updated, doubtful=True)
         raise divergence.bad_rows(store, trouble, self.writer.checkpoint.step)
 
@@ -199,7 +195,8 @@ class Loop:
         if updated := units > 0 if in_backward else finite:
             self.record["last_updated"] = step
             self.record["updates"] += 1
-        self._unsound = 0 if finite else self._unsound + 1
+        if finite:
+            self.record["last_finite"] = step
         if finite and not in_backward:
             self._engine.defer(dataclasses.replace(update, clip_factor=clip_factor(norm, options.max_grad_norm)))
         elif not finite:

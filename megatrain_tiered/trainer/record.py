@@ -56,7 +56,8 @@ def check_shape(checkpoint: Checkpoint) -> None:
     try:
         counts = [record["rounding"][key] for key in ("micro_batch_tokens", "loss_slice_tokens")]
         counts += [record["rounding"]["micro_batch_size"] or 1, record["total_steps"], record["updates"] + 1]
-        counts += [record.get("last_updated", 0) + 1, checkpoint.step + 1 - record.get("last_updated", 0)]
+        for step in (record.get(key, 0) for key in ("last_updated", "last_finite")):
+            counts += [step + 1, checkpoint.step + 1 - step]
         tables = (record["options"], record["data"]["options"], record["serving"])
         valid = (
             all(type(count) is int and 0 < count < NUMBER_LIMIT for count in counts) and "fingerprint" in record["data"]

@@ -205,6 +205,7 @@ def _prepare(
         "id": run_id,
         "updates": earlier.get("updates", 0),
         "last_updated": earlier.get("last_updated", step),
+        "last_finite": earlier.get("last_finite", earlier.get("last_updated", step)),
         "total_steps": inputs.total_steps,
         "options": records.fixed_options(options),
         "data": records.data_record(options, dataset),

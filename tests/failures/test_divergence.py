@@ -58,6 +58,15 @@ def test_a_checkpoint_after_which_no_step_is_finite_is_not_the_advice(tmp_path):
     assert failure.match(f"step {newest} is kept, but it may have diverged already.*--init-step {earlier}")
 
 
+@pytest.mark.parametrize("ending", [{"max_steps": 8}, {"max_steps": 99}, {"max_steps": 99, "stop_after": 8}], ids=str)
+def test_a_run_that_diverges_while_backward_still_updates_the_head_fails_too(tmp_path, ending):
+    store = make_store(tmp_path)
+    with pytest.raises(mt.MegatrainError, match=r"step 1 is kept, but it may have diverged already.*--init-step 0"):
+        mt.train(store, ROWS, lean=True, learning_rate=1e8, save_steps=1, **PLAIN | ending)
+    assert not metrics_of(store)[-1]["skipped"]
+    assert mt.Store.open(store).steps() == [0, 1]
+
+
 def test_bad_rows_at_the_end_cost_only_their_own_steps(tmp_path):
     store = with_embedding_row(tmp_path, 2, float("nan"))
     mt.train(store, ROWS[:12], output_dir=tmp_path / "calm", **PLAIN)

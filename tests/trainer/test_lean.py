@@ -309,9 +309,17 @@ def test_a_run_that_uses_the_disk_names_lean_with_the_bytes_that_it_saves(store,
 def test_a_gradient_that_is_never_finite_ends_the_run_although_the_head_is_updated(tmp_path, monkeypatch):
     store = make_store(tmp_path)
     poison(monkeypatch, "backward", 3, None, lambda buffers: buffers.accumulators[0][:1].fill_(torch.nan))
-    with pytest.raises(mt.MegatrainError, match="Steps 1 to 10 had gradients that are not finite"):
+    with pytest.raises(mt.MegatrainError, match=r"in 10 steps in a row, up to step 10\. No step has been finite"):
         trained(store, tmp_path / "run", lean=True, max_steps=30, save_steps=2)
     assert mt.Store.open(tmp_path / "run").steps() == [0]
+
+
+def test_such_steps_are_counted_across_a_pause(tmp_path, monkeypatch):
+    store = make_store(tmp_path)
+    poison(monkeypatch, "backward", 3, None, lambda buffers: buffers.accumulators[0][:1].fill_(torch.nan))
+    assert mt.train(store, ROWS, **COMMON | {"lean": True, "max_steps": 30, "stop_after": 6}).step == 6
+    with pytest.raises(mt.MegatrainError, match="in 10 steps in a row, up to step 10"):
+        mt.train(store, ROWS, **COMMON | {"lean": True, "max_steps": 30})
 
 
 def test_max_time_begins_no_backward_that_would_end_after_it(tmp_path, monkeypatch):
