@@ -32,6 +32,9 @@ from megatrain_tiered.model.stages import LayerCall, StagedModel, Weights
 from megatrain_tiered.operations import Operation
 from megatrain_tiered.schedule import Pass
 
+KEPT_CALL_TOKENS = 1 << 19
+"""With a window, only so many of a pass's tokens keep their position embeddings and masks between their visits."""
+
 # What a rank runs in a step that has no row for it: nothing but padding.
 _IDLE = MicroBatch(np.zeros((1, 2), np.int64), np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
@@ -57,6 +60,7 @@ class _OnDevice:
     given: torch.Tensor | None  # for the objective
     pane: int
     offset: int  # its first byte in the hidden buffers
+    keeps_calls: bool
     slices: int = 1
     attention: slice | None = None  # its bytes in the buffers of saved attention, if it has several slices
     calls: list[LayerCall] = field(default_factory=list)
@@ -133,7 +137,7 @@ class Compute:
 
     def _place(self, micro_batches: Sequence[MicroBatch], token_bytes: int) -> Pass:
         """Move one pass's micro-batches to the device, and give them their places in its buffers."""
-        offset, attention_bytes, device = 0, 0, self.streams.device
+        offset, attention_bytes, tokens, device = 0, 0, 0, self.streams.device
         for index, batch in enumerate(micro_batches):
             rows, length = batch.input_ids.shape
             real = (np.arange(length) < batch.lengths[:, None]).astype(np.float32)
@@ -143,9 +147,10 @@ class Compute:
             given, pane = self.objective.constants(batch.rows), self.buffers.pane(index)
             given = None if given is None else given.to(device)
             offset = pane * self.buffers.pane_bytes if self.buffers.pane_bytes else offset
-            self._batches.append(
-                placed := _OnDevice(input_ids, mask, places, targets, documents, batch.rows, given, pane, offset)
-            )
+            tokens += batch.input_ids.size
+            keeps = tokens <= KEPT_CALL_TOKENS or not (self.buffers.pane_bytes and self.staged.remakes_calls)
+            placed = _OnDevice(input_ids, mask, places, targets, documents, batch.rows, given, pane, offset, keeps)
+            self._batches.append(placed)
             offset += batch.input_ids.size * token_bytes
             if self.sliced and length > self.sliced.slice_tokens:
                 placed.slices = ceil_div(length, self.sliced.slice_tokens)
@@ -186,11 +191,12 @@ class Compute:
             self._reseed(stage, index)
             if stage == 0:
                 weights = self.weights.bind(stage, trains=False)
-                embedded, batch.calls = self.staged.embed(weights, batch.input_ids, batch.documents)
+                embedded, calls = self.staged.embed(weights, batch.input_ids, batch.documents)
+                batch.calls = calls if batch.keeps_calls else []
                 output.copy_(embedded)
             elif self.sliced and batch.attention:
                 batch.running = batch.running or self.sliced.forward(
-                    *(stage - 1, self.weights.bind(stage, trains=False), hidden, batch.calls[stage - 1], output),
+                    *(stage - 1, self.weights.bind(stage, trains=False), hidden, self._call(stage, index), output),
                     self.buffers.get(Role.ATTENTION, stage)[batch.attention] if self._seed else None,
                     seed=partial(self._reseed, stage, index),
                 )
@@ -202,7 +208,7 @@ class Compute:
                 recorded = hold or (self.kernels.compiled and self._seed is not None)
                 hidden = hidden.clone() if hold or self.kernels.compiled else hidden
                 with torch.set_grad_enabled(recorded):
-                    result = self._layer(stage, batch, self.weights.bind(stage, trains=recorded), hidden)
+                    result = self._layer(stage, index, self.weights.bind(stage, trains=recorded), hidden)
                     sums = self.router.count(batch.real.flatten()) if self.router else []
                 output.copy_(result.detach())
                 if hold:
@@ -246,7 +252,7 @@ class Compute:
                     output.backward(gradient)
             elif self.sliced and batch.attention:
                 batch.running = batch.running or self.sliced.backward(
-                    *(stage - 1, weights, hidden, batch.calls[stage - 1], gradient),
+                    *(stage - 1, weights, hidden, self._call(stage, index), gradient),
                     self.buffers.get(Role.ATTENTION, stage)[batch.attention],
                     seed=partial(self._reseed, stage, index),
                     terms=lambda tokens: router.terms(batch.real[:, tokens].flatten()) if router else [],
@@ -255,12 +261,19 @@ class Compute:
             elif graph:
                 _propagate(graph.hidden, graph.output, router.weigh(graph.router_sums) if router else [], gradient)
             else:
-                output = self._layer(stage, batch, weights, hidden)
+                output = self._layer(stage, index, weights, hidden)
                 _propagate(hidden, output, router.terms(batch.real.flatten()) if router else [], gradient)
 
-    def _layer(self, stage: int, batch: _OnDevice, weights: Weights, hidden: torch.Tensor) -> torch.Tensor:
+    def _layer(self, stage: int, index: int, weights: Weights, hidden: torch.Tensor) -> torch.Tensor:
         hidden.requires_grad_(torch.is_grad_enabled())
-        return self.staged.layer(stage - 1, weights, hidden, batch.calls[stage - 1], self.kernels.run_layer)
+        return self.staged.layer(stage - 1, weights, hidden, self._call(stage, index), self.kernels.run_layer)
+
+    def _call(self, stage: int, index: int) -> LayerCall:
+        if (batch := self._batches[index]).keeps_calls:
+            return batch.calls[stage - 1]
+        call = self.staged.calls(batch.input_ids, batch.documents)[stage - 1]
+        self._reseed(stage, index)  # since the embedding's dropout has drawn from the generator
+        return call
 
     def _hidden(self, role: Role, stage: int, batch: _OnDevice) -> torch.Tensor:
         """Return the micro-batch's part of a buffer of hidden states."""

@@ -66,6 +66,7 @@ class StagedModel:
         for name in self._outer:
             self._set(name, self._placeholder(self.parameters[name]))
         self.embedding_names, self.head_names, self.width = self._trace()
+        self.remakes_calls = self._calls_follow_from_tokens()
 
     @property
     def hands_over(self) -> bool:
@@ -111,6 +112,11 @@ class StagedModel:
         if len(calls) < len(self.layers):
             raise self._unsupported("it does not run each of its layers once")
         return first[0], calls
+
+    @torch.no_grad()
+    def calls(self, input_ids: torch.Tensor, documents: Documents | None = None) -> list[LayerCall]:
+        """Make the calls of `embed` again, without its weights. They are the same only if `remakes_calls`."""
+        return self.embed({}, input_ids, documents)[1]
 
     def layer(
         self, index: int, weights: Weights, hidden: torch.Tensor, call: LayerCall, run: LayerRunner = run_layer
@@ -179,6 +185,13 @@ class StagedModel:
                 raise self._unsupported(f"its layers get more than the hidden state from trained weights ({aside})")
             logits = self.logits(leaves, hidden.detach()[0])
         return before, _reached(logits, leaves), hidden.shape[-1]
+
+    def _calls_follow_from_tokens(self) -> bool:
+        """Whether the layers' arguments owe nothing to weights, to earlier layers, or to earlier micro-batches."""
+        if self.hands_over or any("dynamic" in str(getattr(each, "rope_type", "")) for each in self.model.modules()):
+            return False
+        leaves = tree_leaves(self.calls(torch.zeros(1, 2, dtype=torch.long, device=self.device)))
+        return not any(each.isnan().any() for each in leaves if isinstance(each, torch.Tensor))
 
     def _unsupported(self, reason: str) -> ModelError:
         return ModelError(f"A {self.model.config.model_type} model is not supported: {reason}.")

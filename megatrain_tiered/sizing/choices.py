@@ -93,6 +93,13 @@ def plan_batches(workload: Workload, resources: Resources, earlier: Mapping[str,
 
     May raise BudgetError.
     """
+    batch_plan = cut_step(workload, resources, earlier)
+    saves = batch_plan.layer_slice_tokens and workload.scheduler.trains
+    return _with_saved_attention(workload, resources, batch_plan) if saves else batch_plan
+
+
+def cut_step(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> BatchPlan:
+    """Do all of `plan_batches` that decides whether a step fits. Saved attention takes only what is then left."""
     options, longest, most = workload.options, workload.longest, MICRO_BATCH_TOKENS[resources.device]
     sequences = options.micro_batch_size or earlier.get("micro_batch_size")
     tokens = earlier.get("micro_batch_tokens") or (
@@ -147,8 +154,7 @@ def plan_batches(workload: Workload, resources: Resources, earlier: Mapping[str,
             f"This run needs about {format_size(batch_plan.device_bytes)} on the GPU, but --gpu-memory and the free "
             f"memory allow {allowed}. Raise --gpu-memory, or lower --batch-size or --max-length."
         )
-    saves = batch_plan.layer_slice_tokens and workload.scheduler.trains
-    return _with_saved_attention(workload, resources, batch_plan) if saves else batch_plan
+    return batch_plan
 
 
 def spare_gpu_bytes(resources: Resources, device_bytes: int) -> int:
@@ -236,6 +242,7 @@ def _sized(
         step_tokens=step_tokens,
         length=length,
         loss_tokens=loss_tokens,
+        window=window,
     )
     cache_bytes = max(GDS_SLOTS, scheduler.smallest_cache_slots) * chunk_bytes if resources.io == "gds" else 0
     return BatchPlan(

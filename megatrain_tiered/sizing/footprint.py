@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from megatrain_tiered.common.quantities import round_up
+from megatrain_tiered.engine.compute import KEPT_CALL_TOKENS
 from megatrain_tiered.model.attention import BLOCK_SCORES
 from megatrain_tiered.model.experts import is_grouped, visited_share
 from megatrain_tiered.model.kernel_choice import WIDE_SLICES, flash_takes
@@ -30,7 +31,7 @@ _MERGE_COPIES = 4  # in fp32: of a slice's queries or outputs, while its blocks 
 _MERGED_COPIES = 3  # the sum, its gradient, and the adapter's part of either
 _PADDING_TOKENS = 64  # linear attention pads each row to a multiple of this
 _HELD_FACTOR = 1.02  # tensors that last leave gaps between those that do not
-_INDEX_BYTES = 64  # for each token: ids, labels, targets and masks, on the host and on the device
+_INDEX_BYTES = {"cpu": 64, "cuda": 32}  # for each token: ids, targets and masks, and on the CPU the rows too
 
 
 class _Growth(NamedTuple):
@@ -60,7 +61,9 @@ class Needs(NamedTuple):
 class Footprint:
     saved: dict[bool, list[_Growth]]  # what each kind of layer keeps for backward, by whether it is compiled
     row_bytes: int  # what a layer keeps for each row however short, because it pads rows or has a state for each
-    arguments: _Growth  # masks and position embeddings, which last for the step
+    arguments: _Growth  # masks and position embeddings
+    remakes_arguments: bool  # whether a visit can make its own, so that they need not last for the step
+    index_bytes: int
     layer_gradient_bytes: dict[bool, int]  # of weights, that exist on their own at once; by the same
     outer_tensor_bytes: int
     merged_bytes: int  # of a stage's weights that are added to their adapters for each call
@@ -83,6 +86,7 @@ class Footprint:
         step_tokens: int,
         length: int,
         loss_tokens: int,
+        window: bool,
     ) -> Needs:
         """Estimate an operation's memory.
 
@@ -98,10 +102,13 @@ class Footprint:
         logits = min(loss_tokens, micro_tokens) * self.vocabulary
         head = self.logit_bytes[compiled] * logits + 2 * self.outer_tensor_bytes
         # An operation copies the micro-batch's hidden state. The embedding may do so twice, but needs nothing else.
-        hidden, lasting = micro_tokens * self.hidden_bytes, self.arguments.at(step_tokens, length)
+        hidden, most = micro_tokens * self.hidden_bytes, KEPT_CALL_TOKENS + micro_tokens
+        lasting = self.arguments.at(
+            min(most, step_tokens) if window and self.remakes_arguments else step_tokens, length
+        )
         needs = (max(each, head, hidden, self.widening_bytes) for each in (saved + backward, backward))
         return Needs(*map(math.ceil, needs)).plus(
-            math.ceil(hidden + 2 * layer_tokens * self.hidden_bytes + lasting + _INDEX_BYTES * step_tokens)
+            math.ceil(hidden + 2 * layer_tokens * self.hidden_bytes + lasting + self.index_bytes * step_tokens)
         )
 
     def block_bytes(self, shapes: Sequence[AttentionShape], tokens: int, *, on_gpu: bool) -> int:
@@ -180,6 +187,8 @@ def measure_footprint(
             default=0,
         ),
         arguments=arguments,
+        remakes_arguments=staged.remakes_calls,
+        index_bytes=_INDEX_BYTES[device],
         layer_gradient_bytes={False: copies * max(map(max, gradients)), True: max(map(sum, gradients))},
         outer_tensor_bytes=max(gradient_bytes(plans[0]) + gradient_bytes(plans[-1])),
         merged_bytes=max(

@@ -1,11 +1,13 @@
 """Paging the hidden states of a step through the cache changes no bit, and frees the GPU of the batch's size."""
 
 import json
+import weakref
 
 import pytest
 
 import megatrain_tiered as mt
 from megatrain_tiered.common.quantities import GIB, KIB
+from megatrain_tiered.model.stages import StagedModel
 from tests.support import (
     assert_same_bits,
     make_store,
@@ -21,6 +23,7 @@ from tests.support import (
 )
 
 ROWS = random_rows(17, 20, 150)  # a last step of three micro-batches, and micro-batches of several chunks
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}  # which remembers the longest row so far
 
 
 @pytest.mark.parametrize(
@@ -32,8 +35,10 @@ ROWS = random_rows(17, 20, 150)  # a last step of three micro-batches, and micro
         ({}, {"freeze": ["model."]}, {}),
         ({"num_hidden_layers": 4}, {"slices": 64, "micro_batch_size": 1}, {"cache_size": "512KiB"}),
         ({"model_type": "mixtral", "num_local_experts": 4, "output_router_logits": True}, {}, {}),
+        ({"model_type": "gpt2", "embd_pdrop": 0.1, "resid_pdrop": 0.1, "n_positions": 256}, {"lora_r": 2}, {}),
+        ({"rope_parameters": DYNAMIC, "max_position_embeddings": 64}, {"max_length": 256}, {}),
     ],
-    ids=["smallest-cache", "tier", "lean-frozen", "head-only", "slices", "mixture"],
+    ids=["smallest-cache", "tier", "lean-frozen", "head-only", "slices", "mixture", "dropout", "dynamic"],
 )
 def test_a_window_changes_no_bit(tmp_path, monkeypatch, device, config, options, placement):
     store = make_store(tmp_path, tiny_model(tiny_config(attention_dropout=0.1, **config)), chunk_size="16KiB")
@@ -44,6 +49,7 @@ def test_a_window_changes_no_bit(tmp_path, monkeypatch, device, config, options,
     mt.train(store, ROWS, output_dir=tmp_path / "whole", **options)
 
     with_window(monkeypatch)
+    monkeypatch.setattr("megatrain_tiered.engine.compute.KEPT_CALL_TOKENS", 400)  # so that some are made anew
     with_spare_gpu_memory(monkeypatch, placement.get("spare", 0))
     mt.train(store, ROWS, output_dir=tmp_path / "paged", cache_size=placement.get("cache_size"), **options)
 
@@ -62,7 +68,23 @@ def test_the_14b_width_fits_a_small_gpu_at_any_batch(tmp_path):
     machine = {"gpu_model": "H200", "disk_bandwidth": "7GB/s", "host_memory": "64GiB", "gpu_memory": "8.5GiB"}
     small, large = (mt.plan(tmp_path, batch_size=size, gpu_tier="off", **machine) for size in (256, 1024))
     assert small["fits"] and large["fits"] and large["gpu_bytes"] < 8.5 * GIB
-    assert large["gpu_bytes"] - small["gpu_bytes"] < 0.03 * 2 * 768 * 2048 * 5120 * 2  # of what two buffers would take
+    assert large["gpu_bytes"] - small["gpu_bytes"] < 40 * (large["tokens"] - small["tokens"])  # ids and targets
+
+
+def test_position_embeddings_do_not_pile_up_in_a_window(tmp_path, monkeypatch):
+    store, alive, most, embed = make_store(tmp_path), weakref.WeakValueDictionary(), [], StagedModel.embed
+
+    def watched(*arguments):
+        hidden, calls = embed(*arguments)
+        alive[len(most)] = calls[0].kwargs["position_embeddings"][0]
+        most.append(len(alive))
+        return hidden, calls
+
+    with_window(monkeypatch)
+    monkeypatch.setattr("megatrain_tiered.engine.compute.KEPT_CALL_TOKENS", 2 * 32)
+    monkeypatch.setattr(StagedModel, "embed", watched)
+    mt.train(store, random_rows(20, 32, 32), device="cpu", batch_size=20, micro_batch_size=1, no_save=True)
+    assert max(most) == 3  # the two that are kept, and the one in use
 
 
 def test_with_free_ram_half_full_micro_batches_need_no_disk(tmp_path, monkeypatch):
