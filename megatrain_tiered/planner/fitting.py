@@ -11,7 +11,7 @@ from megatrain_tiered.common.quantities import GIB, format_size, size_flag
 from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.planner.target import Target
 from megatrain_tiered.sizing.budget import HostBudget
-from megatrain_tiered.sizing.choices import BatchPlan, Resources, plan_batches, spare_gpu_bytes
+from megatrain_tiered.sizing.choices import BatchPlan, Resources, cut_step, plan_batches, spare_gpu_bytes
 from megatrain_tiered.sizing.compile_choice import COMPILER_BYTES, decided, lack_of_room, wants_compiling
 from megatrain_tiered.sizing.placement import Placement, place
 from megatrain_tiered.sizing.workload import Workload
@@ -58,11 +58,12 @@ def fit(workload: Workload, target: Target, earlier: Mapping[str, Any], steps: i
 
 
 def fit_into(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> Fitting:
-    batch_plan, host, problems = batch_plan_that_fits(workload, resources, earlier), resources.host, []
-    if batch_plan is None:
-        batch_plan, needed_bytes = _least_gpu(workload, resources, earlier)
+    host, problems = resources.host, []
+    if not fits_gpu(workload, resources, earlier):
+        needed_bytes = _least_gpu_bytes(workload, resources, earlier)
         problems.append(_gpu_problem(workload, resources, earlier, needed_bytes))
         resources = replace(resources, gpu_bytes=needed_bytes)
+    batch_plan = plan_batches(workload, resources, earlier)
     try:
         return Fitting(resources, batch_plan, place(workload, resources, batch_plan), problems)
     except BudgetError as error:
@@ -72,13 +73,13 @@ def fit_into(workload: Workload, resources: Resources, earlier: Mapping[str, Any
         return Fitting(resources, batch_plan, placement, [*problems, str(error)])
 
 
-def batch_plan_that_fits(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> BatchPlan | None:
-    """Plan the batches, or return None if the GPU is too small."""
+def fits_gpu(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> bool:
     try:
-        batch_plan = plan_batches(workload, resources, earlier)
+        return (
+            not resources.on_gpu or spare_gpu_bytes(resources, cut_step(workload, resources, earlier).device_bytes) > 0
+        )
     except BudgetError:
-        return None
-    return batch_plan if not resources.on_gpu or spare_gpu_bytes(resources, batch_plan.device_bytes) else None
+        return False
 
 
 def with_batch(workload: Workload, batch_size: int) -> Workload:
@@ -88,21 +89,16 @@ def with_batch(workload: Workload, batch_size: int) -> Workload:
     return replace(workload, options=options, lengths=lengths, find_attention=lambda: workload.attention)
 
 
-def _least_gpu(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> tuple[BatchPlan, int]:
-    def batch_plan(gpu_bytes: int) -> BatchPlan | None:
-        return batch_plan_that_fits(workload, replace(resources, gpu_bytes=gpu_bytes), earlier)
+def _least_gpu_bytes(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> int:
+    def fits(gpu_bytes: int) -> bool:
+        return fits_gpu(workload, replace(resources, gpu_bytes=gpu_bytes), earlier)
 
-    least = _GPU_SIZES[bisect_left(_GPU_SIZES, True, key=lambda gpu_bytes: batch_plan(gpu_bytes) is not None)]
-    found = batch_plan(least)
-    assert found
-    return found, least
+    return _GPU_SIZES[bisect_left(_GPU_SIZES, True, key=fits)]
 
 
 def _gpu_problem(workload: Workload, resources: Resources, earlier: Mapping[str, Any], needed_bytes: int) -> str:
     options, sizes = workload.options, range(1, workload.options.batch_size)
-    largest = bisect_left(
-        sizes, True, key=lambda size: not batch_plan_that_fits(with_batch(workload, size), resources, earlier)
-    )
+    largest = bisect_left(sizes, True, key=lambda size: not fits_gpu(with_batch(workload, size), resources, earlier))
     fixes = [f"raise --gpu-memory to {size_flag(needed_bytes)}"] if options.gpu_memory == resources.gpu_bytes else []
     fixes += [f"lower --batch-size to {largest}"] if largest else []
     fixes += ["lower --max-length"] if not largest and workload.longest > _SHORT_TOKENS else []

@@ -11,7 +11,7 @@ from megatrain_tiered.cache.simulation import Sample
 from megatrain_tiered.common.counters import Traffic
 from megatrain_tiered.data.batches import MicroBatch
 from megatrain_tiered.planner.costs import Architecture, Costs
-from megatrain_tiered.planner.fitting import Fitting, batch_plan_that_fits, fit_into, with_batch
+from megatrain_tiered.planner.fitting import Fitting, fit_into, fits_gpu, with_batch
 from megatrain_tiered.planner.simulator import DISK_EFFICIENCY, StepSimulator, Timing, record
 from megatrain_tiered.planner.survey import Survey
 from megatrain_tiered.planner.target import Target
@@ -73,7 +73,7 @@ class Prediction:
 
     def fits(self, rows: int) -> bool:
         """Whether the GPU has room for a step of so many rows for each rank."""
-        return batch_plan_that_fits(self._with_rows(rows), self.fitting.resources, {}) is not None
+        return fits_gpu(self._with_rows(rows), self.fitting.resources, {})
 
     def _most_hiding_rows_below(self) -> int | None:
         placement, chunk_bytes = self.fitting.placement, self.workload.scheduler.chunk_bytes
