@@ -103,8 +103,7 @@ def assemble(
     store, device = chunks.store, hardware.choose_device(options.device)
     chunk_bytes, on_gpu = store.layout.chunk_bytes, device.type == "cuda"
     usable_bytes = hardware.usable_host_bytes(sharers=ranks.local_size)
-    masters = master_planes(chunks.planes if inputs.adapter else chunks.checkpoint.planes)
-    planes = masters if forward_only else chunks.planes
+    planes = master_planes(chunks.planes) if forward_only else chunks.planes
     budget = HostBudget(options.host_memory, usable_bytes, options.cache_size, chunk_bytes, ranks.local_size, planes)
     gpu_bytes = stack.enter_context(hardware.gpu_limit(device, options.gpu_memory))
     dtype_name = options.compute_dtype or earlier.get("compute_dtype")
@@ -217,7 +216,7 @@ def _staged_model(store: Store, config: Any, attention: str, dtype: torch.dtype,
 
 def _prepare_masters(writer: Writer, inputs: Inputs, scheduler: Scheduler, seed: int) -> None:
     """Write this rank's masters, where the run begins with others than its checkpoint has."""
-    if not inputs.adapter and scheduler.trains:
+    if not inputs.adapter:
         writer.narrow_remainders(scheduler.owned_chunks(writer.planes[1]))
     elif inputs.adapter and not writer.checkpoint.adapter:
         units = scheduler.adapters.values()

@@ -185,6 +185,15 @@ def test_references_that_are_missing_come_from_step_0_again(tmp_path, caplog, tr
     assert column(store, "loss") == pytest.approx(dpo_in_pytorch(model, rows, 6), abs=2e-5)
 
 
+def test_they_come_from_the_masters_of_24_bits_that_the_run_began_with(tmp_path):
+    store, rows, options = make_store(tmp_path), token_pairs(12), DPO | {"master_bits": 24, "max_steps": 3}
+    whole = mt.train(store, rows, output_dir=tmp_path / "whole", device="cpu", **options).store
+    mt.train(store, rows, stop_after=1, device="cpu", **options)
+    shutil.rmtree(store / "reference")
+    mt.train(store, rows, device="cpu", **options)
+    assert_same_bits(masters(store), masters(whole))
+
+
 def test_a_signal_in_the_sweep_keeps_its_scores_and_a_refusal_comes_before_it(tmp_path, caplog):
     store, rows, labels = make_store(tmp_path), token_pairs(12), []
     options = DPO | {"device": "cpu", "output_dir": tmp_path / "run"}
