@@ -41,7 +41,7 @@ _GPU_SHARE, GPU_WORKSPACE_BYTES = 0.95, 160 * MIB  # the rest goes to cuBLAS, an
 _LEAST_MARGIN_BYTES = 2 * GIB  # that a large GPU keeps free beside its tier, for the libraries that CUDA loads late
 _BYTES_PER_CHUNK = 2048  # its checksum, its manifest entry, its places in two schedules and in the timeline
 _BYTES_PER_SEQUENCE = 16
-GDS_SLOTS = 40  # of the cache, when it lies on the GPU: enough to keep every disk thread busy
+QUEUE_SLOTS = 40  # enough to keep every disk thread busy. A cache that lies on the GPU has so many
 JOINED_BYTES = {"cpu": MIB // 4, "cuda": 8 * MIB}  # of a copy. A smaller one takes less time than the host's call
 _GPU_BYTES_PER_JOINED = 512  # staging takes 32 times a copy, and so at most a sixteenth of a small GPU budget
 
@@ -167,14 +167,16 @@ def further_tier_bytes(resources: Resources, device_bytes: int) -> int:
 
 
 def host_bytes_to_spare(workload: Workload, resources: Resources) -> int:
-    """Return what is left of this rank's share beside the runtime and the smallest cache that the options allow."""
+    """Return what is left of this rank's share beside the runtime, and a cache that can keep the disk busy."""
     scheduler = workload.scheduler
     trained_bytes = parameter_bytes((*scheduler.planes, GRADIENT))
     state_bytes = sum(
         unit.elements * (trained_bytes if unit.trained else scheduler.item_bytes) for unit in scheduler.units
     )
-    slots = resources.host.least_slots(int(state_bytes) // scheduler.chunk_bytes)
-    return resources.host.share_bytes - runtime_bytes_of(workload, resources, slots) - slots * scheduler.chunk_bytes
+    saved_bytes = len(scheduler.backward_layers) * workload.fullest[0].tokens * workload.footprint.hidden_bytes
+    chunks, host = int(state_bytes + saved_bytes) // scheduler.chunk_bytes // scheduler.ranks, resources.host
+    slots = max(host.least_slots(chunks), min(chunks, QUEUE_SLOTS) if host.cache_bytes is None else 0)
+    return host.share_bytes - runtime_bytes_of(workload, resources, chunks) - slots * scheduler.chunk_bytes
 
 
 def most_joined(scheduler: Scheduler, resources: Resources) -> int:
@@ -244,7 +246,7 @@ def _sized(
         loss_tokens=loss_tokens,
         window=window,
     )
-    cache_bytes = max(GDS_SLOTS, scheduler.smallest_cache_slots) * chunk_bytes if resources.io == "gds" else 0
+    cache_bytes = max(QUEUE_SLOTS, scheduler.smallest_cache_slots) * chunk_bytes if resources.io == "gds" else 0
     return BatchPlan(
         grouping=grouping,
         loss_slice_tokens=loss_tokens,

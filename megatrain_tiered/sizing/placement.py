@@ -15,7 +15,7 @@ from megatrain_tiered.operations import accesses_of
 from megatrain_tiered.planes import ACTIVATION, SPILLS
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.sizing import choices, passes
-from megatrain_tiered.sizing.choices import GDS_SLOTS, GPU_WORKSPACE_BYTES, BatchPlan, Resources, slots_for_all
+from megatrain_tiered.sizing.choices import GPU_WORKSPACE_BYTES, QUEUE_SLOTS, BatchPlan, Resources, slots_for_all
 from megatrain_tiered.sizing.tier_choice import Filled, Pool
 from megatrain_tiered.sizing.tier_sharing import TierSharing
 from megatrain_tiered.sizing.workload import Workload
@@ -118,7 +118,7 @@ def _placed(
     if resources.io == "gds":
         placed, gpu_tier, host_tier = sharing.filled(Pool(room_bytes := slots * chunk_bytes, everything))
         useful_slots = slots_for_all(placed, shape)
-        slots = min(max(GDS_SLOTS, scheduler.smallest_cache_slots), useful_slots)
+        slots = min(max(QUEUE_SLOTS, scheduler.smallest_cache_slots), useful_slots)
     elif slots < useful_slots and (scheduler.adapters or scheduler.in_backward):
         room_bytes = sharing.host_room_bytes(slots) if scheduler.adapters else 0
         share = sharing.under_lora if scheduler.adapters else sharing.updating_in_backward

@@ -10,10 +10,10 @@ from megatrain_tiered.chunks import Chunk, Mode
 from megatrain_tiered.operations import Operation, accesses_of
 from megatrain_tiered.planes import ACTIVATION, GRADIENT, SPILLS, WEIGHT
 from megatrain_tiered.schedule import Scheduler
+from megatrain_tiered.sizing.choices import QUEUE_SLOTS
 from megatrain_tiered.sizing.tier_choice import Filled, Pool, fill_pools
 
-_QUEUE_SLOTS = 40  # that the cache keeps beside a tier in host memory, so that the disk stays busy
-_QUEUE_SHARE = 3  # but no more than one in so many
+_QUEUE_SHARE = 3  # beside a tier in host memory, the cache keeps no more than one slot in so many for the disk's queue
 _NO_POOL = Pool(0, ())
 
 
@@ -52,7 +52,7 @@ class TierSharing:
         return self.filled(on_host._replace(nbytes=room_bytes - size * len(cached)), never=cached)
 
     def host_room_bytes(self, slots: int) -> int:
-        queue = max(self.scheduler.smallest_cache_slots, min(_QUEUE_SLOTS, slots // _QUEUE_SHARE))
+        queue = max(self.scheduler.smallest_cache_slots, min(QUEUE_SLOTS, slots // _QUEUE_SHARE))
         return (slots - queue) * self.scheduler.chunk_bytes
 
     def updating_in_backward(self, slots: int) -> Tiered:

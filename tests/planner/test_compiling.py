@@ -26,11 +26,13 @@ def test_the_choice_follows_from_the_run_and_the_device(tmp_path, options, compi
     assert mt.plan(config_in(tmp_path), **H200 | options)["torch_compile"] is compiles
 
 
-def test_a_budget_with_no_room_for_the_compiler_is_named_with_one_that_has(tmp_path):
-    plan = mt.plan(config_in(tmp_path), **H200 | {"host_memory": "2.5GiB"})
+@pytest.mark.parametrize("layers", [8, 64])
+def test_a_budget_with_no_room_for_the_compiler_is_named_with_one_that_has(tmp_path, layers):
+    plan = mt.plan(config_in(tmp_path, num_hidden_layers=layers), **H200 | {"host_memory": "2.5GiB"})
     assert plan["fits"] and not plan["torch_compile"] and "this run is not compiled" in plan["advice"][-1]
     enough = plan["advice"][-1].partition("That needs --host-memory ")[2].partition(",")[0]
-    assert mt.plan(tmp_path, **H200 | {"host_memory": enough})["torch_compile"]
+    larger = mt.plan(tmp_path, **H200 | {"host_memory": enough})
+    assert larger["fits"] and larger["torch_compile"] and larger["step_seconds"] < 1.01 * plan["step_seconds"]
 
 
 def test_a_resumed_run_wants_what_it_had_and_train_warns_if_there_is_no_room(tmp_path, monkeypatch, caplog):
