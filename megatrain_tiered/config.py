@@ -299,6 +299,18 @@ class TrainOptions:
         return cls(**values)
 
 
+def flags_for_lean(given: Mapping[str, Any]) -> str | None:
+    """Return the flags that turn the `given` options into their `made_lean`, if that is lighter and not LoRA.
+
+    An option that is given wins over --lean, as a recipe's `optim: adamw_torch` does. So it has to be named too.
+    """
+    now, asked = TrainOptions.from_mapping(given), TrainOptions.from_mapping({**given, "lean": True})
+    wanted = {name: getattr(now.made_lean(), name) for name in _LEAN}
+    if now.adapts or all(getattr(now, name) == value for name, value in wanted.items()):
+        return None
+    return "--lean" + "".join(f" {flag(name)} {each}" for name, each in wanted.items() if getattr(asked, name) != each)
+
+
 def _parsed(option: dataclasses.Field[Any], value: Any) -> Any:
     if value is None:
         value = option.default

@@ -22,12 +22,12 @@ def advice(
     options: TrainOptions,
     figures: dict[str, Any],
     hiding_rows: int | None,
-    lean: dict[str, Any] | None,
+    lean: tuple[str, dict[str, Any]] | None,
 ) -> list[str]:
-    """List what would make the run faster. `options` are as given, and `lean` has the figures with --lean."""
+    """List what would make the run faster. `options` are as given, and `lean` has its flags and its figures."""
     sentences, little = [], HIDDEN_SHARE * figures["step_seconds"]
     if lean:
-        sentences.append(_with_lean(figures, lean))
+        sentences.append(_with_lean(figures, *lean))
     if figures["disk_wait_seconds"] > little:
         sentences.append(_hiding(prediction, hiding_rows))
         missing = format_size(figures["full_cache_bytes"] - figures["cache_bytes"])
@@ -39,16 +39,21 @@ def advice(
     return [*sentences, *prediction.fitting.placement.advice, *prediction.fitting.notices]
 
 
-def _with_lean(figures: dict[str, Any], lean: dict[str, Any]) -> str:
+def _with_lean(figures: dict[str, Any], flags: str, lean: dict[str, Any]) -> str:
     def both(key: str) -> str:
         return f"{format_written(lean[key])} instead of {format_written(figures[key])}"
 
-    return (
-        f"--lean would be {figures['step_seconds'] / lean['step_seconds']:.1f} times as fast, with a disk of "
-        f"{both('disk_bytes')}, and a step would write {both('disk_write_bytes')}. Its result is close, but not exact."
-        + " It does not fit this GPU."
-        * any("on the GPU" in problem for problem in lean["problems"])
-    )
+    speed = figures["step_seconds"] / lean["step_seconds"]
+    sentences = [f"{flags} would be {speed:.1f} times as fast, with a disk of {both('disk_bytes')}."]
+    if figures["disk_write_bytes"] or lean["disk_write_bytes"]:
+        sentences.append(f"A step would write {both('disk_write_bytes')}.")
+    if figures["drive_life_days"] and lean["drive_life_days"]:
+        days = f"{lean['drive_life_days']:,.0f} days instead of {figures['drive_life_days']:,.0f}"
+        sentences.append(f"The drives would last {days}.")
+    sentences.append("Its result is close, but not exact.")
+    if lean["problems"]:
+        sentences.append(f"But it would not fit: {lean['problems'][0]}")
+    return " ".join(sentences)
 
 
 def _hiding(prediction: Prediction, rows: int | None) -> str:

@@ -11,7 +11,7 @@ from megatrain_tiered.common.machine import free_bytes, keep_heap_small, uncolle
 from megatrain_tiered.common.progress import Progress, no_progress
 from megatrain_tiered.common.quantities import ceil_div, format_size, format_written
 from megatrain_tiered.common.torch_state import default_torch_state
-from megatrain_tiered.config import TrainOptions, steps_between
+from megatrain_tiered.config import TrainOptions, flags_for_lean, steps_between
 from megatrain_tiered.data.dataset import DataSource, split_numbers
 from megatrain_tiered.data.pipeline import Pipeline
 from megatrain_tiered.errors import OptionError
@@ -26,7 +26,7 @@ from megatrain_tiered.planner.subject import Subject
 from megatrain_tiered.planner.survey import Survey
 from megatrain_tiered.planner.target import Description, Target
 from megatrain_tiered.report.wear import DAY_SECONDS
-from megatrain_tiered.sizing.disk import SPACE_FIX, Demand
+from megatrain_tiered.sizing.disk import Demand, space_fix
 from megatrain_tiered.sizing.workload import Workload
 from megatrain_tiered.store.layout import Layout
 from megatrain_tiered.trainer.inputs import check_eval_source, text_in
@@ -43,8 +43,8 @@ def plan(
     eval_data: DataSource | None = None,
     disk_bandwidth: str | float | None = None,
     disk_write_bandwidth: str | float | None = None,
-    disk_size: str | int | None = None,
-    disk_endurance: str | int | None = None,
+    disk_size: str | float | None = None,
+    disk_endurance: str | float | None = None,
     gpu_model: str | None = None,
     gpus: int = 1,
     keep_quantized: bool = False,
@@ -76,9 +76,8 @@ def plan(
             return figures | _whole_run(prediction, subject, layout, described, figures, steps)
 
         figures, lean = figures_of(prediction), None
-        lighter = settings.made_lean()
-        if disk_falls_short(figures) and not settings.adapts and lighter != replace(settings, lean=True):
-            lean = figures_of(_with_options(prediction, subject, lighter, steps))
+        if disk_falls_short(figures) and (flags := flags_for_lean(options)):
+            lean = flags, figures_of(_with_options(prediction, subject, settings.made_lean(), steps))
         hiding_rows = prediction.hiding_rows()
         row_tokens = prediction.step.tokens / prediction.rows
         figures["hiding_tokens"] = None if hiding_rows is None else round(gpus * hiding_rows * row_tokens)
@@ -254,13 +253,12 @@ def _whole_run(
     held = len(subject.store.steps()[1:]) if subject.store and not options.output_dir else 0
     added = demand.by_drive(store, work_folders, commits=commits, keep=keep, existing_checkpoints=held)
     added[store] += 0 if subject.store else first_bytes
+    fix = space_fix(placement.scheduler)
     full = [
-        f"This run needs {format_size(needed)} at {path}, but {format_size(free)} is free. {SPACE_FIX}"
+        f"This run needs {format_size(needed)} at {path}, but {format_size(free)} is free. {fix}"
         for path, needed in ({} if described.elsewhere or described.disk_bytes else added).items()
         if needed > (free := free_bytes(path))
     ]
     if disk_bytes > (size := described.disk_bytes or disk_bytes):
-        full.append(
-            f"This run needs {format_written(disk_bytes)}, but --disk-size is {format_written(size)}. {SPACE_FIX}"
-        )
+        full.append(f"This run needs {format_written(disk_bytes)}, but --disk-size is {format_written(size)}. {fix}")
     return figures | {"disk_bytes": disk_bytes, "problems": problems + full}

@@ -20,6 +20,7 @@ from megatrain_tiered.sizing.workload import Workload
 HIDDEN_SHARE = 0.05  # of a step, that may go to waiting for a disk that counts as hidden
 _MOST_HIDING_TOKENS = 1 << 25  # of one rank
 _TRIES, _MOST_TRIED_CHUNKS = 2, 25_000  # of activations; a step with more takes seconds to simulate
+_NEAR = 1.25  # within which a batch that was tried is named, and not an estimate
 _NEGLIGIBLE_SHARE = 0.01  # of memory
 _DEEP = 3  # from this weight of a sample, the GPU holds little of the state and fitting a run takes seconds
 
@@ -91,17 +92,20 @@ class Prediction:
         return rows
 
     def _fewest_hiding_rows(self) -> int | None:
-        rows, step, enough = self.rows, self.step, math.inf
+        rows, step, too_few, enough = self.rows, self.step, 0, math.inf
         for tries_left in range(_TRIES, -1, -1):
-            if step.hides_disk:
-                enough = min(enough, rows)
+            too_few, enough = (too_few, rows) if step.hides_disk else (rows, enough)
             estimate = min(self._extrapolated(rows, step), enough)
+            if estimate <= too_few and enough < math.inf:
+                estimate = math.ceil((too_few + enough) / 2)
             dear = estimate * self._row_bytes > _MOST_TRIED_CHUNKS * self.workload.scheduler.chunk_bytes
             if dear or not tries_left or abs(estimate - rows) <= 0.03 * rows:
                 break
             rows = int(estimate)
             step = self.step_of(rows)
-        return int(estimate) if estimate < math.inf else None
+        if estimate == math.inf:
+            return None
+        return int(enough if enough <= _NEAR * estimate else estimate)
 
     @cached_property
     def _memory_bytes(self) -> int:
@@ -131,11 +135,17 @@ class Prediction:
         held_bytes, now_held_bytes = (np.minimum(each * self._row_bytes, memory_bytes) for each in (tried, rows))
         spilled_bytes = (tried - rows) * self._row_bytes - (held_bytes - now_held_bytes)
         displaced = np.clip((held_bytes - now_held_bytes) / max(memory_bytes, useful_bytes), 0, 1)
-        rate = DISK_EFFICIENCY * self.target.speeds.disk_bytes_per_second
+        rates = DISK_EFFICIENCY * np.array(
+            [self.target.write_bytes_per_second, self.target.speeds.disk_bytes_per_second]
+        )
+        turns = len(timing.disk)
+        spilling = 2 / turns / rates[2 * np.arange(turns) // turns]  # forward writes them, and backward reads them
         computing = np.outer(tried / rows, timing.computing)
-        slack = computing - (2 * spilled_bytes / len(timing.disk) / rate)[:, None]
-        as_now, uncached = (np.maximum(0, disk - slack).sum(1) for disk in (timing.disk, timing.state_bytes / rate))
-        waiting = np.minimum(as_now + displaced * uncached, np.maximum(as_now, uncached))
+        slack = computing - np.outer(spilled_bytes, spilling)
+        disks = timing.disk, timing.state_bytes * (1 / rates).mean()
+        as_now, uncached = (np.maximum(0, disk - slack).sum(1) for disk in disks)
+        uneven = max(0, step.disk_wait_seconds - np.maximum(0, timing.disk - timing.computing).sum())  # within turns
+        waiting = uneven + np.minimum(as_now + displaced * uncached, np.maximum(as_now, uncached))
         hidden = tried[waiting <= HIDDEN_SHARE * (waiting + computing.sum(1))]
         return hidden[0] if len(hidden) else math.inf
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from megatrain_tiered.store.gpudirect import obstacle_to_kvikio
 
 _TRIAL_SECONDS = 0.3
 _MOST_GPUS = 1024
-_SLOWEST_DISK = 1_000_000
+_LEAST_AMOUNT = 1_000_000  # of bytes, or of bytes a second. A smaller number has lost its unit
 _LOOPBACK_BYTES_PER_SECOND = 1e9  # between ranks on the CPU; assumed
 
 
@@ -45,8 +46,8 @@ class Description:
         disk_bandwidth: str | float | None,
         gpus: int,
         write_bandwidth: str | float | None = None,
-        size: str | int | None = None,
-        endurance: str | int | None = None,
+        size: str | float | None = None,
+        endurance: str | float | None = None,
     ) -> "Description":
         if type(gpus) is not int or not 1 <= gpus <= _MOST_GPUS:
             raise OptionError(f"--gpus is {gpus!r}, but must be a whole number from 1 to {_MOST_GPUS}.")
@@ -112,25 +113,22 @@ class Target:
         )
 
 
-def _capacity(flag: str, value: str | int | None) -> int | None:
-    try:
-        if value is None or (nbytes := parse_size(str(value).strip().removesuffix("W"))):  # ratings are written as TBW
-            return None if value is None else nbytes
-    except OptionError:
-        pass
-    raise OptionError(f"{flag} is {quoted(value)}, but must be a size above 0, written like 4TB.")
+def _capacity(flag: str, value: str | float | None) -> int | None:
+    return _amount(flag, value, suffix="W", wanted="1MB or more, written like 4TB")  # ratings are written as TBW
 
 
 def _bandwidth(flag: str, value: str | float | None) -> int | None:
+    return _amount(flag, value, suffix="/s", wanted="1MB/s or more, written like 7GB/s")
+
+
+def _amount(flag: str, value: str | float | None, *, suffix: str, wanted: str) -> int | None:
     if value is None:
         return None
-    try:
-        rate = parse_size(f"{value:f}" if isinstance(value, float) else str(value).strip().removesuffix("/s"))
-    except OptionError:
-        rate = 0
-    if rate < _SLOWEST_DISK:
-        raise OptionError(f"{flag} is {value!r}, but must be 1MB/s or more, written like 7GB/s.")
-    return rate
+    with suppress(OptionError):
+        amount = parse_size(f"{value:f}" if isinstance(value, float) else str(value).strip().removesuffix(suffix))
+        if amount >= _LEAST_AMOUNT:
+            return amount
+    raise OptionError(f"{flag} is {quoted(value)}, but must be {wanted}.")
 
 
 def _measure_disk(folders: Sequence[Path], gds_device: torch.device | None) -> float:

@@ -12,7 +12,7 @@ from megatrain_tiered.chunks import Mode
 from megatrain_tiered.common.machine import free_bytes, require_space
 from megatrain_tiered.common.quantities import format_size
 from megatrain_tiered.operations import accesses_of
-from megatrain_tiered.planes import SPILLS
+from megatrain_tiered.planes import DEFAULT_PLANES, SPILLS
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.store import files
 from megatrain_tiered.store.backends import aligned_buffer
@@ -22,8 +22,7 @@ from megatrain_tiered.store.writer import Writer
 logger = logging.getLogger(__name__)
 
 _ZARR_SECONDS_PER_UNIT = 0.05
-SPACE_FIX = "Free some space, add a --work-dir on another drive, or lower --save-total-limit. "
-SPACE_FIX += "With --lean, a checkpoint takes 5 bytes a parameter instead of 12."
+SPACE_FIX = "Free some space, add a --work-dir on another drive, or lower --save-total-limit."
 
 
 class Demand(NamedTuple):
@@ -59,6 +58,11 @@ class Demand(NamedTuple):
         return needs
 
 
+def space_fix(scheduler: Scheduler) -> str:
+    exact = tuple(scheduler.planes) == DEFAULT_PLANES and not scheduler.adapters
+    return SPACE_FIX + " With --lean, a checkpoint takes 5 bytes a parameter instead of 12." * exact
+
+
 def nearest_folder(path: Path) -> Path:
     """Return the path, or the nearest folder above it that exists."""
     return next(each for each in (path, *path.absolute().parents) if each.is_dir())
@@ -89,7 +93,7 @@ def check_run_space(
     )
     for path, needed in by_drive(commits=1 if commits is None else commits).items():
         share = needed if path == store.path else needed * local_ranks // scheduler.ranks
-        require_space(path, share, "This run", SPACE_FIX)
+        require_space(path, share, "This run", space_fix(scheduler))
     if commits is None and (needed := by_drive(commits=keep + 1)[store.path]) > (free := free_bytes(store.path)):
         logger.warning(
             "If it runs long enough to save more than once, this run will need %s at %s, where %s is free.",

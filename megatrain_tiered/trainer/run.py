@@ -17,7 +17,7 @@ from megatrain_tiered.common.machine import frozen_heap, keep_heap_small
 from megatrain_tiered.common.progress import Progress, no_progress
 from megatrain_tiered.common.quantities import ceil_div
 from megatrain_tiered.common.torch_state import default_torch_state
-from megatrain_tiered.config import TrainOptions, flag, steps_between
+from megatrain_tiered.config import TrainOptions, flag, flags_for_lean, steps_between
 from megatrain_tiered.data.batches import Batches
 from megatrain_tiered.data.dataset import DataSource
 from megatrain_tiered.distributed.ranks import ALONE, Ranks, launched
@@ -64,6 +64,7 @@ class _Steering(NamedTuple):
     progress: Progress
     unevaluated: dict[str, Any] | None  # the metrics of the checkpoint's step, if they lack an evaluation
     eval_losses: dict[int, float]
+    lean_flags: str | None  # to advise
 
 
 @default_torch_state()
@@ -120,7 +121,9 @@ def train(
             references = References(writer, inputs, batches, settings, ranks, progress)
             if not references.complete_apart(deadline):
                 return TrainResult(target.path, step, inputs.total_steps, out_of_time=True)
-            steering = _Steering(last_step, deadline, on_step, progress, unevaluated, eval_losses)
+            steering = _Steering(
+                last_step, deadline, on_step, progress, unevaluated, eval_losses, flags_for_lean(options)
+            )
             loop = _prepare(preparing, writer, settings, ranks, inputs, batches, steering)
             ranks.wait()  # until it is too late for any of them to refuse
             stack.enter_context(preparing.pop_all())
@@ -167,7 +170,7 @@ def _prepare(
     all_batches: list[Batches],
     steering: _Steering,
 ) -> Loop:
-    (last_step, deadline, on_step, progress, unevaluated, eval_losses), batches = steering, all_batches[0]
+    (last_step, deadline, on_step, progress, unevaluated, eval_losses, lean_flags), batches = steering, all_batches[0]
     path, step, earlier = writer.store.path, writer.checkpoint.step, writer.checkpoint.run
     dataset, run_id = inputs.caches[0], earlier.get("id") or uuid.uuid4().hex
     learning_rate = learning_rates(options, inputs.total_steps)
@@ -234,7 +237,15 @@ def _prepare(
         clock=Clock(deadline, lambda: 0.0 if options.no_save else estimate_commit_seconds(writer, assembly.scheduler)),
         on_step=after_step,
         record=record,
-        status=announce(writer, options, ranks, assembly, total_steps=inputs.total_steps, step_tokens=step_tokens),
+        status=announce(
+            writer,
+            options,
+            ranks,
+            assembly,
+            total_steps=inputs.total_steps,
+            step_tokens=step_tokens,
+            lean_flags=lean_flags,
+        ),
         step=step,
         unevaluated=unevaluated,
         eval_losses=eval_losses,

@@ -4,10 +4,11 @@ import logging
 import math
 from typing import Any
 
-from megatrain_tiered.common.quantities import ceil_div, format_size, format_written
+from megatrain_tiered.common.quantities import ceil_div, format_size, format_written, size_flag
 from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.distributed.ranks import Ranks
 from megatrain_tiered.optim.optimizer import planes_of
+from megatrain_tiered.planes import smallest_cache_slots
 from megatrain_tiered.report import metrics as reports
 from megatrain_tiered.report.stats import BESIDE_STEPS
 from megatrain_tiered.report.wear import forecast_writes, lean_saving, savings
@@ -20,7 +21,14 @@ _WORTH_NAMING = 1.2
 
 
 def announce(
-    writer: Writer, options: TrainOptions, ranks: Ranks, assembly: Assembly, *, total_steps: int, step_tokens: int
+    writer: Writer,
+    options: TrainOptions,
+    ranks: Ranks,
+    assembly: Assembly,
+    *,
+    total_steps: int,
+    step_tokens: int,
+    lean_flags: str | None,
 ) -> dict[str, Any]:
     """Returns the contents of status.json, whose sizes are those of all ranks. `step_tokens` are an average step's."""
     before = (reports.read_json(writer.store.path / reports.STATUS) or {}) if writer.checkpoint.step else {}
@@ -55,12 +63,8 @@ def announce(
     }
     if ranks.leads:
         _describe(status, assembly, writer.store.layout.parameters)
-        if (
-            status["step_write_bytes"]
-            and not writer.checkpoint.step
-            and not (assembly.scheduler.in_backward or options.adapts)
-        ):
-            _name_lean(options, assembly, shape)
+        if status["step_write_bytes"] and lean_flags and not writer.checkpoint.step:
+            _name_lean(options, lean_flags, assembly, shape, ranks.local_size)
     return status
 
 
@@ -72,14 +76,16 @@ def _average_shape(assembly: Assembly, ranks: Ranks, step_tokens: int) -> list[i
     return [ceil_div(tokens, count) * assembly.token_bytes] * count
 
 
-def _name_lean(options: TrainOptions, assembly: Assembly, shape: list[int]) -> None:
+def _name_lean(options: TrainOptions, flags: str, assembly: Assembly, shape: list[int], sharers: int) -> None:
     planes, memory_bytes = planes_of(options.made_lean()), assembly.cache_bytes + assembly.gpu_tier_bytes
     saving = lean_saving(
         assembly.scheduler, planes, shape=shape, memory_bytes=memory_bytes, policy=options.cache_policy
     )
     if saving >= _WORTH_NAMING:
         gain = "no disk" if math.isinf(saving) else f"{saving:.1f} times fewer bytes of the disk"
-        logger.info("With --lean, which is close but not exact, a step would need %s.", gain)
+        least_bytes = smallest_cache_slots(planes, assembly.scheduler.chunk_bytes) * assembly.scheduler.chunk_bytes
+        cache = f" It needs a cache of {size_flag(sharers * least_bytes)}." * (assembly.cache_bytes < least_bytes)
+        logger.info("With %s, which is close but not exact, a step would need %s.%s", flags, gain, cache)
 
 
 def _describe(status: dict[str, Any], assembly: Assembly, parameters: int) -> None:

@@ -22,7 +22,6 @@ from megatrain_tiered.config import TrainOptions
 from megatrain_tiered.model.attention import STREAMED
 from megatrain_tiered.model.skeleton import build_skeleton
 from megatrain_tiered.model.stages import StagedModel
-from megatrain_tiered.planner.simulator import DISK_EFFICIENCY
 from megatrain_tiered.planner.subject import Subject
 from megatrain_tiered.sizing.gpus import find_gpu
 from megatrain_tiered.sizing.workload import measure_workload
@@ -334,25 +333,3 @@ def test_the_planned_step_is_no_larger_than_the_fullest(tmp_path, monkeypatch, l
 def test_two_sources_of_evaluation_are_refused_as_train_does(tmp_path):
     with pytest.raises(mt.MegatrainError, match="--eval-split and --eval-data both"):
         mt.plan(make_store(tmp_path), random_rows(8), eval_data=random_rows(2), eval_split=0.5)
-
-
-def test_lean_is_named_with_the_gain_that_its_own_plan_shows(reference):
-    machine = H200 | {"host_memory": "4GiB", "gpu_tier": "off", "torch_compile": False}
-    exact, lean = (mt.plan(reference, lean=each, **machine) for each in (False, True))
-    assert exact["step_seconds"] > 2 * lean["step_seconds"]
-    assert exact["advice"][0].startswith(f"--lean would be {exact['step_seconds'] / lean['step_seconds']:.1f} times")
-    assert not any("--lean" in each for each in lean["advice"] + mt.plan(reference, **H200)["advice"])
-
-
-def test_a_drives_write_rate_size_and_endurance_count(reference):
-    machine = H200 | {"host_memory": "4GiB", "gpu_tier": "off", "torch_compile": False, "disk_bandwidth": "4GB/s"}
-    plain = mt.plan(reference, **machine)
-    poor = mt.plan(reference, disk_write_bandwidth="1GB/s", disk_size="20GB", disk_endurance="600TBW", **machine)
-    longer = plain["disk_write_bytes"] * (1 / 1e9 - 1 / 4e9) / DISK_EFFICIENCY
-    assert poor["step_seconds"] - plain["step_seconds"] == pytest.approx(longer, rel=0.02)
-    assert poor["drive_life_days"] == pytest.approx(600e12 / poor["write_bytes_per_day"])
-    assert plain["drive_life_days"] is None and plain["fits"]
-    assert not poor["fits"] and "--disk-size is 20" in poor["problems"][0]
-    for name in ("disk_write_bandwidth", "disk_size", "disk_endurance"):
-        with pytest.raises(mt.MegatrainError, match=f"--{name.replace('_', '-')} is '0'"):
-            mt.plan(reference, **machine, **{name: "0"})

@@ -306,6 +306,13 @@ def test_a_run_that_uses_the_disk_names_lean_with_the_bytes_that_it_saves(store,
     assert float(said) == pytest.approx(saving, rel=0.05)
 
 
+def test_it_names_all_that_the_gain_needs(store, tmp_path, caplog):
+    with caplog.at_level(logging.INFO, logger="megatrain_tiered"):
+        trained(store, tmp_path / "run", optim="adamw_torch", update="in-backward", cache_size="1MiB", max_steps=1)
+    (least,) = re.findall(r"With --lean --optim adamw_8bit, .* It needs a cache of (\S+B)", caplog.text)
+    trained(store, tmp_path / "lean", lean=True, cache_size=least, max_steps=1)
+
+
 def test_a_gradient_that_is_never_finite_ends_the_run_although_the_head_is_updated(tmp_path, monkeypatch):
     store = make_store(tmp_path)
     poison(monkeypatch, "backward", 3, None, lambda buffers: buffers.accumulators[0][:1].fill_(torch.nan))
