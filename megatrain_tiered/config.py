@@ -23,6 +23,7 @@ from megatrain_tiered.option_kinds import (
     Kind,
     choice_kind,
     number_kind,
+    split_names,
     text_kind,
 )
 
@@ -39,6 +40,13 @@ _MASTER_BITS = Kind("32|24", number_kind(int, lambda n: n in (32, 24), "32 or 24
 _RANK = number_kind(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096")
 _EXACT = {"optim": "adamw", "master_bits": 32, "update": "after-step"}
 _LEAN = {"optim": "adamw_8bit", "master_bits": 24, "update": "in-backward"}
+# LoRA's options, each with its name in PEFT:
+LORA_LISTS = {
+    "lora_target_modules": "target_modules",
+    "lora_target_parameters": "target_parameters",
+    "lora_modules_to_save": "modules_to_save",
+}
+LORA_NUMBERS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 _SCHEDULERS = (
     "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr",
     "polynomial", "constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay",
@@ -226,8 +234,12 @@ class TrainOptions:
     # fmt: on
 
     def __post_init__(self) -> None:
+        if self.lora_target_parameters and isinstance(self.lora_target_modules, list):  # as in PEFT, [] is then none
+            object.__setattr__(self, "lora_target_modules", self.lora_target_modules or "none")
         for option in dataclasses.fields(self):
             object.__setattr__(self, option.name, _parsed(option, getattr(self, option.name)))
+        for name in LORA_LISTS:
+            object.__setattr__(self, name, split_names(getattr(self, name)))
         for name, default in (_LEAN if self.lean else _EXACT).items():
             object.__setattr__(self, name, getattr(self, name) or default)
         if self.init_step is not None and self.output_dir is None:

@@ -3,12 +3,16 @@
 import json
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from megatrain_tiered.common.nesting import MAX_DEPTH, nests_too_deeply
 from megatrain_tiered.common.quantities import NUMBER_LIMIT, parse_size
+
+_REGEX_SIGNS = re.compile(r"[*+?|()\[\]{}^$\\]")
 
 
 @dataclass(frozen=True)
@@ -97,3 +101,13 @@ NON_NEGATIVE = number_kind(float, lambda x: x >= 0, "a number of 0 or more")
 FRACTION = number_kind(float, lambda x: 0 <= x < 1, "a number from 0 up to, but not including, 1")
 SHARE_OR_COUNT = Kind("X", _interval)
 MAPPING = Kind("JSON", _mapping)
+
+
+def is_pattern(value: str) -> bool:
+    return bool(_REGEX_SIGNS.search(value))
+
+
+def split_names(values: Iterable[str]) -> tuple[str, ...]:
+    """Split lists that are typed as one value, such as q_proj,v_proj. A regular expression stays whole."""
+    names = ([value] if is_pattern(value) else re.findall(r"[^\s,]+", value) for value in values)
+    return tuple(dict.fromkeys(chain.from_iterable(names)))

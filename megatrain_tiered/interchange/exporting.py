@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.models.auto import modeling_auto
 
 from megatrain_tiered.common.machine import keep_heap_small, require_space
 from megatrain_tiered.common.progress import Meter, Progress, no_progress
@@ -23,7 +24,7 @@ from megatrain_tiered.errors import DivergenceError, OptionError
 from megatrain_tiered.interchange import naming, peft_files
 from megatrain_tiered.interchange.lazy import LazyTensor
 from megatrain_tiered.interchange.tensor_files import read_safetensors, write_safetensors
-from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, load_config
+from megatrain_tiered.model.skeleton import DTYPES, build_skeleton, load_config, read_model_json
 from megatrain_tiered.report.evaluations import step_named
 from megatrain_tiered.store import files
 from megatrain_tiered.store.checkpoint import Checkpoint
@@ -99,6 +100,24 @@ def _export_adapter(store: Store, checkpoint: Checkpoint, out: Path, dtype: torc
         # With a config.json, transformers would take the folder for a whole model.
         _copy_model_files(store, folder, but={CARRIED, "config.json"})
         _apply_chat_format(folder, checkpoint.run.get("serving", {}))
+    _say_how_to_load(store)
+
+
+def _say_how_to_load(store: Store) -> None:
+    if not store.model.get("hub_name"):
+        logger.info(
+            "The adapter names no base, since that is no model of the Hub. Give the base to PeftModel.from_pretrained. "
+            "`export %s DIR --step 0` writes it.",
+            store.path,
+        )
+    config = read_model_json(store.path / MODEL / "config.json")
+    whole = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind := config.get("model_type"))
+    if "vision_config" in config and whole not in (None, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)):
+        logger.warning(
+            "Load the base as %s, with AutoModelForImageTextToText. On the text part alone, which is what "
+            "AutoModelForCausalLM loads, PEFT finds none of this adapter's weights.",
+            whole,
+        )
 
 
 def _copy_model_files(store: Store, folder: Path, *, but: set[str]) -> None:

@@ -98,6 +98,16 @@ def read_config(folder: str) -> dict[str, Any]:
         return json_object(path)
 
 
+def checksum_in(folder: str) -> str | None:
+    """Return the checksum that a `SavedAdapter` of this folder would have, or None if it is gone."""
+    with files.explained("read", Path(folder)):
+        return files.file_checksum(path) if (path := _weights_file(folder)) else None
+
+
+def _weights_file(folder: str) -> Path | None:
+    return next((path for name in (WEIGHTS, _PICKLED) if (path := Path(folder, name)).is_file()), None)
+
+
 class SavedAdapter:
     """The tensors of an adapter that PEFT has saved, checked against those of `adapter`.
 
@@ -106,8 +116,7 @@ class SavedAdapter:
 
     def __init__(self, folder: str, adapter: Adapter, layout: Layout, model: Any, choices: str) -> None:
         self._adapter, self._folder = adapter, folder
-        path = next((path for name in (WEIGHTS, _PICKLED) if (path := Path(folder, name)).is_file()), None)
-        if path is None:
+        if (path := _weights_file(folder)) is None:
             raise OptionError(f"--init-adapter {folder} has neither {WEIGHTS} nor {_PICKLED}.")
         with files.explained("read", path):
             found = (read_safetensors if path.name == WEIGHTS else read_pickled)(path)
@@ -115,6 +124,9 @@ class SavedAdapter:
         own = (tensor for unit in adapter.layout.units for tensor in unit.tensors)
         shapes = {_peft_name(adapter, tensor.name): _peft_shape(adapter, tensor) for tensor in own}
         self._tensors = found if shapes.keys() <= found.keys() else _as_peft_loads(found, model, folder)
+        if not shapes.keys() <= self._tensors.keys():  # it may have been made on the text part of the model alone
+            whole = {name.replace(".language_model.", ".", 1): name for name in shapes}
+            self._tensors = {whole.get(name, name): tensor for name, tensor in self._tensors.items()}
         other = f"The adapter in {folder} is not one of this model"
         for name, shape in shapes.items():
             if name not in self._tensors:

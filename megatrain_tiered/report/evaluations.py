@@ -44,6 +44,20 @@ def step_named(store: Store, step: int | str | None) -> int | None:
             f"No checkpoint of {store.path} has been evaluated, so none is best. "
             "Train with --eval-data or --eval-split, and --keep-best."
         )
+    if kept == 0:
+        _refuse_first_adapter(store, losses)
     if (best := best_of(losses, losses)) != kept:
         logger.warning("Step %d was the best, but has no checkpoint. Step %d is the best of those that do.", best, kept)
     return kept
+
+
+def _refuse_first_adapter(store: Store, losses: Mapping[int, float]) -> None:
+    """Step 0 is evaluated with the adapter of --init-adapter, but its checkpoint holds only the model."""
+    with store.checkpoint() as newest:
+        folder = newest.run.get("options", {}).get("init_adapter")
+    if folder:
+        trained = best_of(losses, store.steps()[1:])
+        raise OptionError(
+            f"No checkpoint of {store.path} is better than the adapter that its run began with, which is not in the "
+            f"store. Use {folder} itself" + (f", or pass --step {trained}." if trained else ".")
+        )

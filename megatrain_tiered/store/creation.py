@@ -57,7 +57,8 @@ def fork(source: Store, checkpoint: Checkpoint, path: Path) -> Store:
     source_folder = source.model_folder()
     origin = {"step": checkpoint.step, "weights": weights_checksum(checkpoint), "run": checkpoint.run.get("id")}
     run = {"origin": origin, "serving": checkpoint.run.get("serving", {})}
-    with creating(path) as scratch, filling(scratch, source.layout, source.model, run) as (folder, staging):
+    model = {key: value for key, value in source.model.items() if key != "hub_name" or not checkpoint.step}
+    with creating(path) as scratch, filling(scratch, source.layout, model, run) as (folder, staging):
         for name in source.model_files:
             (folder / name).parent.mkdir(exist_ok=True)
             files.link_or_copy(source_folder / name, folder / name)

@@ -50,7 +50,7 @@ def load_inputs(
     store, step, earlier = writer.store, writer.checkpoint.step, writer.checkpoint.run
     records.check_shape(writer.checkpoint)
     if step:
-        records.check_options(store.path, step, earlier, options)
+        records.check_options(store.path, writer.checkpoint, options)
     config = stored_config(store, options)
     verdict = stored_verdict(store, config, options)
     adapter, start = writer.checkpoint.adapter, None

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from megatrain_tiered.common.quantities import NUMBER_LIMIT
-from megatrain_tiered.config import TrainOptions, flag
+from megatrain_tiered.config import LORA_LISTS, LORA_NUMBERS, TrainOptions, flag
 from megatrain_tiered.data.dataset import Dataset
 from megatrain_tiered.data.records import REVISION
 from megatrain_tiered.errors import OptionError, StoreError
+from megatrain_tiered.interchange.peft_files import checksum_in
+from megatrain_tiered.option_kinds import split_names
 from megatrain_tiered.store.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -70,12 +72,25 @@ def check_shape(checkpoint: Checkpoint) -> None:
         raise StoreError(f"{checkpoint.path} has no valid record of its run. Start from its weights with --output-dir.")
 
 
-def check_options(store: Path, step: int, record: dict[str, Any], options: TrainOptions) -> None:
+def check_options(store: Path, checkpoint: Checkpoint, options: TrainOptions) -> None:
+    record, now = checkpoint.run, fixed_options(options)
     as_read_now = TrainOptions(lr_scheduler_kwargs=record["options"].get("lr_scheduler_kwargs")).lr_scheduler_kwargs
     # A run from before an option existed had its default.
     earlier = fixed_options(TrainOptions()) | record["options"] | {"lr_scheduler_kwargs": as_read_now}
-    if differences := _differences(earlier, fixed_options(options)):
-        raise _refusal(store, step, f"other options: {differences}")
+    earlier |= {name: sorted(split_names(map(str, earlier[name] or ()))) for name in LORA_LISTS}
+    if (adapter := checkpoint.adapter) and options.init_adapter and earlier["init_adapter"]:
+        alike = [name for name, key in LORA_NUMBERS.items() if not now[name] or now[name] == adapter.config.get(key)]
+        if (checksum := checksum_in(options.init_adapter)) == adapter.start_checksum:
+            alike.append("init_adapter")
+        elif checksum and now["init_adapter"] == earlier["init_adapter"]:
+            logger.warning(
+                "%s is no longer the adapter that the run in %s began with, and is not used. To start from it, pass "
+                "a new --output-dir.",
+                *(options.init_adapter, store),
+            )
+        now |= {name: earlier[name] for name in alike}
+    if differences := _differences(earlier, now):
+        raise _refusal(store, checkpoint.step, f"other options: {differences}")
 
 
 def check_state(store: Path, checkpoint: Checkpoint, planes: Sequence[str]) -> None:
