@@ -7,6 +7,7 @@ import pytest
 
 import megatrain_tiered as mt
 from megatrain_tiered.store import files
+from megatrain_tiered.store.writer import Writer
 from tests.support import flat, flip, invoke, make_store, masters, metrics_of, random_rows
 
 ROWS = random_rows(16)
@@ -108,10 +109,18 @@ def test_rollback_asks_first_and_refuses_what_would_lose_more(store):
     assert mt.train(store, ROWS[:4], learning_rate=0.1).step == 1
 
 
-def test_a_damaged_spill_is_noticed_and_costs_no_checkpoint(tmp_path):
-    store = make_store(tmp_path)
-    with pytest.raises(mt.MegatrainError, match=r"work/head\.gradient\.0 is damaged.*step 0, from which `train`"):
-        mt.train(store, ROWS, on_step=lambda metrics: flip(store / "work/head.gradient.0"), **OPTIONS)
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_a_damaged_spill_is_noticed_and_costs_no_checkpoint(tmp_path, monkeypatch, dtype):
+    store, write = make_store(tmp_path), Writer.write
+
+    def damaging(writer, chunk, buffer):  # in the disk's thread, since a step may end before its writes do
+        write(writer, chunk, buffer)
+        if chunk.plane == "gradient":
+            flip(store / f"work/{chunk.unit}.gradient.{chunk.number}")
+
+    monkeypatch.setattr(Writer, "write", damaging)
+    with pytest.raises(mt.MegatrainError, match=r"work/\S+\.gradient\.\d+ is damaged.*step 0, from which `train`"):
+        mt.train(store, ROWS, compute_dtype=dtype, **OPTIONS)
 
 
 def test_a_forged_record_of_the_run_is_refused(store):
