@@ -20,15 +20,15 @@ def bad_rows(store: Store, trouble: str, kept: int) -> DivergenceError:
     )
 
 
-def diverged(store: Store, trouble: str, kept: int, *, suspect: bool) -> DivergenceError:
-    """Make the error for a run that has diverged. The `kept` checkpoint is `suspect` if no step after it was finite."""
-    if suspect and kept == 0:
+def diverged(store: Store, trouble: str, kept: int, *, last_finite: int) -> DivergenceError:
+    """Make the error for a run that has diverged. A checkpoint is suspect unless a step after it was finite."""
+    if not last_finite:
         return DivergenceError(
             f"{trouble} No step has been finite, so step 0 is kept as it is. Look for the cause in the model's weights "
             "and in the data, or try --compute-dtype fp32."
         )
-    start = max((step for step in store.steps() if step < kept), default=0) if suspect else kept
-    doubt = ", but it may have diverged already" if suspect else ""
+    start = max((step for step in store.steps() if step < last_finite), default=0)
+    doubt = ", but it may have diverged already" if kept >= last_finite else ""
     return DivergenceError(
         f"{trouble} The run has diverged. The checkpoint of step {kept} is kept{doubt}. "
         f"Start from step {start} with a lower --learning-rate: {_restart(store, start)}."

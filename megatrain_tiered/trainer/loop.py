@@ -157,13 +157,15 @@ class Loop:
         """
         store, finite, updated = self.writer.store, self.record["last_finite"], self.record["last_updated"]
         few, paused = self._unsound < divergence.MOST_UNSOUND, self.step < self.record["total_steps"]
+        if updated == self.step and not paused:  # a stop would save it unchecked, and no later start would check it
+            self._engine.should_stop = lambda: False
         sound = finite > 0 and all(map(math.isfinite, self._pass(finite)[0][:2]))
         if few and ((paused or updated == self.step) if sound else (paused and not finite)):
             return
         trouble = divergence.unsound_steps(finite + 1, self.step)
         if not sound:
             kept = self.writer.checkpoint.step
-            raise divergence.diverged(store, trouble, kept, suspect=kept >= finite)
+            raise divergence.diverged(store, trouble, kept, last_finite=finite)
         self._commit(updated, doubtful=True)
         raise divergence.bad_rows(store, trouble, self.writer.checkpoint.step)
 
@@ -288,7 +290,7 @@ class Loop:
             self.writer.commit(step, self.record | position, keep=keep, best=self._best(step))
         except DivergenceError as error:
             kept = self.writer.checkpoint.step
-            raise divergence.diverged(self.writer.store, str(error), kept, suspect=False) from None
+            raise divergence.diverged(self.writer.store, str(error), kept, last_finite=step) from None
         if self.ranks.leads:
             with files.explained("write", self._path):
                 files.remove(self._path / SAVE_NOW)

@@ -1,5 +1,7 @@
 """A run whose loss or weights stop being finite keeps its last good state, and says how to go on."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from tests.support import flat, make_store, masters, metrics_of, random_rows, te
 ROWS = random_rows(48, vocabulary=200)
 PLAIN = {"batch_size": 4, "device": "cpu", "compute_dtype": "fp32", "no_shuffle": True, "lr_scheduler_type": "constant"}
 EXPLODING = PLAIN | {"learning_rate": 10, "weight_decay": 1}  # each step multiplies the weights by -9
+RUINOUS = PLAIN | {"lean": True, "learning_rate": 1e8, "save_steps": 1}  # only the head stays finite after step 1
 BAD_BATCH = [{"input_ids": [5, 2, 7]}] * 4
 
 
@@ -62,9 +65,29 @@ def test_a_checkpoint_after_which_no_step_is_finite_is_not_the_advice(tmp_path):
 def test_a_run_that_diverges_while_backward_still_updates_the_head_fails_too(tmp_path, ending):
     store = make_store(tmp_path)
     with pytest.raises(mt.MegatrainError, match=r"step 1 is kept, but it may have diverged already.*--init-step 0"):
-        mt.train(store, ROWS, lean=True, learning_rate=1e8, save_steps=1, **PLAIN | ending)
+        mt.train(store, ROWS, **RUINOUS | ending)
     assert not metrics_of(store)[-1]["skipped"]
     assert mt.Store.open(store).steps() == [0, 1]
+
+
+def signal_at(step):
+    return lambda metrics: metrics["step"] == step and signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_in_the_last_step_does_not_make_such_a_run_a_success(tmp_path):
+    store = make_store(tmp_path)
+    with pytest.raises(mt.MegatrainError, match="has diverged"):
+        mt.train(store, ROWS, max_steps=8, on_step=signal_at(8), **RUINOUS)
+    assert mt.Store.open(store).steps() == [0, 1]
+
+
+def test_checkpoints_that_signals_saved_meanwhile_are_not_the_advice(tmp_path):
+    store = make_store(tmp_path)
+    for step in (4, 7):
+        with pytest.raises(SystemExit):
+            mt.train(store, ROWS, max_steps=99, on_step=signal_at(step), **RUINOUS)
+    with pytest.raises(mt.MegatrainError, match=r"step 7 is kept, but it may have diverged already.*--init-step 0"):
+        mt.train(store, ROWS, max_steps=99, **RUINOUS)
 
 
 def test_bad_rows_at_the_end_cost_only_their_own_steps(tmp_path):
