@@ -124,7 +124,10 @@ class SavedAdapter:
         own = (tensor for unit in adapter.layout.units for tensor in unit.tensors)
         shapes = {_peft_name(adapter, tensor.name): _peft_shape(adapter, tensor) for tensor in own}
         self._tensors = found if shapes.keys() <= found.keys() else _as_peft_loads(found, model, folder)
-        if not shapes.keys() <= self._tensors.keys():  # it may have been made on the text part of the model alone
+        # It may have been made on the text part alone. A pattern with a whole name would then lose its module.
+        if not (
+            shapes.keys() <= self._tensors.keys() or any("model" in each for each in adapter.config["alpha_pattern"])
+        ):
             whole = {name.replace(".language_model.", ".", 1): name for name in shapes}
             self._tensors = {whole.get(name, name): tensor for name, tensor in self._tensors.items()}
         other = f"The adapter in {folder} is not one of this model"

@@ -51,7 +51,10 @@ def savable_in(model: Any, layout: Layout) -> str:
 
 def refusal(error: Exception, options: TrainOptions, choices: str) -> str:
     if isinstance(error, peft.NoMatchingPeftModuleError):
-        return f"{asker(options)} matches nothing in this model. {choices}"
+        return (
+            _in_both(options, *options.lora_target_modules)
+            or f"{asker(options)} matches nothing in this model. {choices}"
+        )
     if "lora_dropout" in str(error):
         return (
             f"{asker(options)} includes this model's experts or routers, which PEFT adapts only without dropout. "
@@ -62,9 +65,7 @@ def refusal(error: Exception, options: TrainOptions, choices: str) -> str:
     return f"PEFT refuses {asker(options)}: {reason}. {choices}"
 
 
-def refuse_contradictions(options: TrainOptions, choices: str) -> None:
-    if both := sorted({*options.lora_target_modules} & {*options.lora_modules_to_save}):
-        raise OptionError(f"{quoted(both[0])} is in --lora-target-modules and in --lora-modules-to-save. Choose one.")
+def refuse_no_targets(options: TrainOptions, choices: str) -> None:
     if options.lora_target_modules == ("none",) and not (options.lora_target_parameters or options.init_adapter):
         raise OptionError(
             "--lora-target-modules none needs --lora-target-parameters. To train some modules in full and adapt none, "
@@ -91,4 +92,12 @@ def refuse_unmatched(
         for name in names:
             start, dot, last = name.rpartition(".")
             if not any(f".{start}{dot}{end}." in each for each in found for end in (last, _FUSED.get(last, last))):
-                raise OptionError(f"{flag(option)} {quoted(name)} matches nothing in {where}")
+                raise OptionError(
+                    _in_both(options, name) or f"{flag(option)} {quoted(name)} matches nothing in {where}"
+                )
+
+
+def _in_both(options: TrainOptions, *names: str) -> str | None:
+    """PEFT adapts no module that it saves, so such a name seems to match nothing."""
+    both = sorted({*names} & {*options.lora_target_modules} & {*options.lora_modules_to_save})
+    return f"{quoted(both[0])} is in --lora-target-modules and in --lora-modules-to-save. Choose one." if both else None

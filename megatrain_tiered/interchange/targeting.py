@@ -23,7 +23,7 @@ from megatrain_tiered.interchange.target_refusals import (
     adaptable_in,
     asker,
     refusal,
-    refuse_contradictions,
+    refuse_no_targets,
     refuse_unmatched,
     savable_in,
 )
@@ -70,7 +70,7 @@ def target(model: Any, layout: Layout, options: TrainOptions) -> Targeted:
         settings["exclude_modules"] = ["out_proj"]
     lists = {} if saved is None else given_lists(options)
     asked = _changed_by(deepcopy(model), layout, settings | lists) if lists else None
-    refuse_contradictions(options, choices)
+    refuse_no_targets(options, choices)
     try:
         injected = _inject(model, layout, settings)
     except _PEFT_ERRORS as error:

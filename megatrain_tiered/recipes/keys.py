@@ -56,6 +56,7 @@ class Keys:
         self.findings, self._prefix = findings, prefix
         self._values = {str(key): value for key, value in values.items() if not is_empty(value)}
         self._known: set[str] = set()
+        self._empty_lists = {key for key, value in values.items() if value == []}
         findings.ignored += [f"{prefix}{key}" for key, value in values.items() if is_empty(value)]
 
     def __contains__(self, key: str) -> bool:
@@ -67,6 +68,12 @@ class Keys:
     def take(self, key: str, default: Any = None) -> Any:
         self._known.add(key)
         return self._values.pop(key, default)
+
+    def take_empty_list(self, key: str) -> bool:
+        """Whether the key is `[]`, where that does not mean the same as leaving it out."""
+        if found := key in self._empty_lists:
+            self.findings.ignored.remove(self._prefix + key)
+        return found
 
     def spelling(self, *keys: str) -> str:
         """Return the first of several names for one thing that is there. The others are then ignored."""

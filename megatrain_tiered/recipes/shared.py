@@ -145,6 +145,8 @@ def set_dropout(draft: Draft, default: float = 0.0, *, off_in_dpo: bool = True) 
 def set_targets(draft: Draft, modules: list[str]) -> None:
     """Set what is adapted. Where no module is named, PEFT takes the usual ones of the architecture."""
     draft.copy(lora_target_parameters="lora_target_parameters", lora_modules_to_save="lora_modules_to_save")
+    if draft.setting("lora_target_parameters") and draft.keys.take_empty_list("lora_target_modules"):
+        modules = modules or ["none"]
     if not modules and not draft.chosen("lora_target_modules"):
         with draft.needing_model("The default of lora_target_modules"):
             modules = draft.model.usual_lora_targets() or ["none"] * bool(draft.setting("lora_target_parameters"))

@@ -44,7 +44,9 @@ def step_named(store: Store, step: int | str | None) -> int | None:
             f"No checkpoint of {store.path} has been evaluated, so none is best. "
             "Train with --eval-data or --eval-split, and --keep-best."
         )
-    if kept == 0:
+    if store.steps() == [0]:
+        logger.warning("No run has saved anything in %s, so the best step is 0, untrained.", store.path)
+    elif kept == 0:
         _refuse_first_adapter(store, losses)
     if (best := best_of(losses, losses)) != kept:
         logger.warning("Step %d was the best, but has no checkpoint. Step %d is the best of those that do.", best, kept)

@@ -60,7 +60,7 @@ class Demand(NamedTuple):
 
 def space_fix(scheduler: Scheduler) -> str:
     exact = tuple(scheduler.planes) == DEFAULT_PLANES and not scheduler.adapters
-    return SPACE_FIX + " With --lean, a checkpoint takes 5 bytes a parameter instead of 12." * exact
+    return SPACE_FIX + " With --lean and no --optim, a checkpoint takes 5 bytes a parameter instead of 12." * exact
 
 
 def nearest_folder(path: Path) -> Path:

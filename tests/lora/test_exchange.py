@@ -63,6 +63,14 @@ def test_an_adapter_of_the_text_part_trains_on_and_its_export_names_the_class(tm
     assert "Load the base as Qwen3_5ForConditionalGeneration" in caplog.text
 
 
+def test_it_is_refused_if_a_pattern_would_no_longer_find_its_module(tmp_path):
+    (model := architecture("qwen3_5")).save_pretrained(tmp_path / "whole")
+    pattern = {"model.layers.1.self_attn.v_proj": 256}
+    with_adapter(AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), tmp_path / "start", alpha_pattern=pattern)
+    with pytest.raises(mt.MegatrainError, match="is not one of this model"):
+        mt.train(make_store(tmp_path, model), ROWS, init_adapter=tmp_path / "start", **RUN)
+
+
 @pytest.mark.parametrize(("saved", "from_peft"), [("mlp", False), ("mlp", True), ("multi_modal_projector", True)])
 def test_saved_modules_that_text_does_not_reach_are_left_out(tmp_path, caplog, saved, from_peft):
     store, model = make_store(tmp_path, architecture("gemma3")), architecture("gemma3")

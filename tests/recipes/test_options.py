@@ -46,6 +46,8 @@ def test_the_schedule_and_the_optimizer():
 def test_adapters():
     options = read(TRL, use_peft=True)
     has(options, lora_r=16, lora_alpha=32, lora_dropout=0.05, lora_target_modules=["q_proj", "v_proj"])
+    only = {"lora_target_modules": [], "lora_target_parameters": ["mlp.up_proj.weight"]}
+    has(read(TRL, use_peft=True, **only), lora_target_modules=["none"])
     options = read(FACTORY, lora_rank=4, lora_target="q_proj, o_proj", additional_target="lm_head")
     has(options, lora_r=4, lora_alpha=None, lora_target_modules=["q_proj", "o_proj"], lora_modules_to_save=["lm_head"])
     has(read(FACTORY, adapter_name_or_path="old", lora_rank=4), init_adapter="old", lora_r=None)
