@@ -317,7 +317,8 @@ def flags_for_lean(given: Mapping[str, Any]) -> str | None:
     An option that is given wins over --lean, as a recipe's `optim: adamw_torch` does. So it has to be named too.
     """
     now, asked = TrainOptions.from_mapping(given), TrainOptions.from_mapping({**given, "lean": True})
-    wanted = {name: getattr(now.made_lean(), name) for name in _LEAN}
+    lightest = now.made_lean()
+    wanted = {name: getattr(lightest, name) for name in _LEAN}
     if now.adapts or all(getattr(now, name) == value for name, value in wanted.items()):
         return None
     return "--lean" + "".join(f" {flag(name)} {each}" for name, each in wanted.items() if getattr(asked, name) != each)

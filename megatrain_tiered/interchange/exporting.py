@@ -127,9 +127,7 @@ def _copy_model_files(store: Store, folder: Path, *, but: set[str]) -> None:
 
 
 def _is_untied(checkpoint: Checkpoint, tensor: Tensor) -> bool:
-    """Whether an adapter has made a parameter with several names differ between them."""
-    adapter = checkpoint.adapter
-    return bool(adapter and tensor.aliases and any(map(adapter.changes, (tensor.name, *tensor.aliases))))
+    return checkpoint.adapter is not None and checkpoint.adapter.unties(tensor)
 
 
 def _untie(config: dict[str, Any]) -> None:

@@ -82,12 +82,6 @@ def target(model: Any, layout: Layout, options: TrainOptions) -> Targeted:
         raise OptionError(f"{asker(options)} matches nothing that text passes through. {choices}")
     if asked is not None and asked != injected.changed:
         logger.warning("%s has other targets than the options name, and its own train.", options.init_adapter)
-    tied = {name for tensor in layout.units[0].tensors if tensor.aliases for name in (tensor.name, *tensor.aliases)}
-    if saved and saved.get("ensure_weight_tying") and tied & injected.changed:
-        raise OptionError(
-            f"The adapter in {options.init_adapter} has ensure_weight_tying, but adapting the embedding or the head "
-            "unties them here."
-        )
     beside: dict[str, list[Tensor]] = defaultdict(list)
     for name, each in [*((each.name, each) for each in targets), *((name, None) for name in copies)]:
         found = layout.find(name)
@@ -101,6 +95,11 @@ def target(model: Any, layout: Layout, options: TrainOptions) -> Targeted:
     adapter = Adapter(replace(layout, units=units), tuple(targets), tuple(injected.buffers), described)
     if not options.init_adapter:
         return Targeted(adapter, None)
+    if saved and saved.get("ensure_weight_tying") and any(map(adapter.unties, layout.units[0].tensors)):
+        raise OptionError(
+            f"The adapter in {options.init_adapter} has ensure_weight_tying, but adapting the embedding or the head "
+            "unties them here."
+        )
     start = peft_files.SavedAdapter(options.init_adapter, adapter, layout, injected.model, choices)
     return Targeted(replace(adapter, start_checksum=start.checksum), start)
 

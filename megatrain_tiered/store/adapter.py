@@ -71,6 +71,10 @@ class Adapter:
         """Whether the model's parameter of this name has factors, or a copy that trains."""
         return name in self.target_of or self.layout.find(name) is not None
 
+    def unties(self, tensor: Tensor) -> bool:
+        """Whether it makes a parameter of the model that has several names differ between them."""
+        return bool(tensor.aliases) and any(map(self.changes, (tensor.name, *tensor.aliases)))
+
     def parameters_of(self, tensor: Tensor) -> int:
         """Count the parameters in one of the adapter's tensors, without the padding of its rank."""
         if not (target := self.target_of.get(tensor.name)):

@@ -151,16 +151,18 @@ class Loop:
         self._told_to_stop = self.ranks.any(self._told_to_stop)
 
     def _end_unsound(self) -> None:
-        """Returns only if the weights still work, and the run pauses at --stop-after or its last step was not skipped.
+        """Raise DivergenceError, unless a few steps that were not finite may stand at a pause or at the run's end.
 
         The last finite step's rows tell the two causes apart: bad rows leave those finite, and divergence does not.
         """
         store, finite, updated = self.writer.store, self.record["last_finite"], self.record["last_updated"]
-        few, paused = self._unsound < divergence.MOST_UNSOUND, self.step < self.record["total_steps"]
-        if updated == self.step and not paused:  # a stop would save it unchecked, and no later start would check it
+        paused = self.step < self.record["total_steps"]
+        if ends_updated := updated == self.step and not paused:
+            # A stop would save it unchecked, and no later start would check it.
             self._engine.should_stop = lambda: False
         sound = finite > 0 and all(map(math.isfinite, self._pass(finite)[0][:2]))
-        if few and ((paused or updated == self.step) if sound else (paused and not finite)):
+        may_pause, may_end = paused and (sound or not finite), ends_updated and sound
+        if (may_pause or may_end) and self._unsound < divergence.MOST_UNSOUND:
             return
         trouble = divergence.unsound_steps(finite + 1, self.step)
         if not sound:

@@ -115,7 +115,7 @@ def test_settings_of_no_effect_are_taken(tmp_path, settings):
 def test_an_adapter_that_keeps_an_adapted_embedding_tied_is_refused(tmp_path):
     model = tiny_model(tiny_config(tie_word_embeddings=True))
     with_adapter(model, tmp_path / "start", target_modules=["embed_tokens"], ensure_weight_tying=True)
-    with pytest.raises(mt.MegatrainError, match=r"ensure_weight_tying|_to_tie"):
+    with pytest.raises(mt.MegatrainError, match="has ensure_weight_tying, but adapting the embedding"):
         mt.train(make_store(tmp_path, model), ROWS, init_adapter=tmp_path / "start", **RUN)
 
 
