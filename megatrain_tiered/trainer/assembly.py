@@ -218,7 +218,7 @@ def _prepare_masters(writer: Writer, inputs: Inputs, scheduler: Scheduler, seed:
     """Write this rank's masters, where the run begins with others than its checkpoint has."""
     if not inputs.adapter:
         writer.narrow_remainders(scheduler.owned_chunks(writer.planes[1]))
-    elif inputs.adapter and not writer.checkpoint.adapter:
+    elif not writer.checkpoint.adapter:
         units = scheduler.adapters.values()
         tiles = [(scheduler.units[unit].name, tile) for unit in units for tile in scheduler.owned_tiles(unit)]
         write_first_values(writer, inputs.adapter, inputs.adapter_start, tiles, seed)
