@@ -50,6 +50,11 @@ class UnitShape:
     beside: int | None = None  # the stage of an adapter. Adapters come after all the model's own units
 
 
+def tier_move(action: Action, access: Access, in_tier: Mode) -> Operation:
+    """Return the operation that copies a chunk between the cache, where it has this access, and the tier."""
+    return Operation(action, None, accesses=(access,), tier_accesses=(access._replace(mode=in_tier),))
+
+
 def accesses_of(operations: Iterable[Operation]) -> list[Access]:
     return [access for operation in operations for access in operation.accesses]
 
@@ -88,6 +93,7 @@ class UnitOperations:
     pass_bytes: int = 0  # the most hidden state in one pass, a whole number of chunks. 0 if a step is always one pass
     joined: int = 1  # the most tiles, or chunks of a spill, in one operation. The cache must have room for them
     tier_chunks: frozenset[Chunk] = field(default=frozenset(), repr=False)
+    lodgers: frozenset[Chunk] = field(default=frozenset(), repr=False)  # those of them in an activation's place
     _made: dict[tuple[Action, int], list[Operation]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -159,6 +165,17 @@ class UnitOperations:
                 for each in self.rounds[unit].values():
                     operations += self._load_tiles(stage, unit, each.owned_by(self.rank), updates)
                     operations.append(Operation(Action.GATHER, stage, unit, each.span))
+        return self._made[key]
+
+    def _reload(self, stage: int) -> list[Operation]:
+        """Load the stage in backward. Its lodgers first move back into the places that activations have left."""
+        if not self.lodgers:
+            return self._load(stage, update=False)
+        if (key := (Action.FILL, stage)) not in self._made:
+            self._made[key] = operations = []
+            for load in self._load(stage, update=False):
+                ousted = (each for each in load.tier_accesses if each.chunk in self.lodgers)
+                operations += [*(tier_move(Action.FILL, each, Mode.CREATE) for each in ousted), load]
         return self._made[key]
 
     def _load_tiles(self, stage: int, index: int, tiles: list[Span], update: bool) -> list[Operation]:

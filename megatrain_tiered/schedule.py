@@ -39,6 +39,7 @@ _JSON_KEYS = {
     )
 }
 _JSON_KEYS |= {"held": "held_layers", "memo_bytes": "attention_bytes"}
+_JSON_CHUNKS = {"kept": "tier_chunks", "lodgers": "lodgers"}
 _PRODUCTS_IN_BLOCKS = 2  # at usual sizes, a slice's other work takes as long as attending to so many slices
 
 
@@ -59,13 +60,15 @@ class Scheduler(UnitOperations):
     def to_json(self) -> dict[str, Any]:
         """Describe the scheduler for `status.json`. `joined` is left out, since readers simulate other cache sizes."""
         document = {key: getattr(self, name) for key, name in _JSON_KEYS.items()}
-        return document | {"units": [astuple(unit) for unit in self.units], "kept": sorted(self.tier_chunks)}
+        chunks = {key: sorted(getattr(self, name)) for key, name in _JSON_CHUNKS.items()}
+        return document | {"units": [astuple(unit) for unit in self.units]} | chunks
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Scheduler":
         settings = {name: document[key] for key, name in _JSON_KEYS.items() if key in document}
-        tier_chunks = frozenset(Chunk(*chunk) for chunk in document.get("kept") or [])
-        return cls([UnitShape(*unit) for unit in document["units"]], tier_chunks=tier_chunks, **settings)
+        for key, name in _JSON_CHUNKS.items():
+            settings[name] = frozenset(Chunk(*chunk) for chunk in document.get(key) or [])
+        return cls([UnitShape(*unit) for unit in document["units"]], **settings)
 
     @cached_property
     def lowest_trained(self) -> int:
@@ -145,7 +148,7 @@ class Scheduler(UnitOperations):
         # Backward. The idle weight buffer is done with the last stage before it takes the next stage's weights.
         offload = self._finish(self.head, operations, last=last)
         for stage in range(self.head - 1, self.lowest_trained - 1, -1):
-            transfers = offload + (self._load(stage - 1, update=False) if stage > self.lowest_trained else [])
+            transfers = offload + (self._reload(stage - 1) if stage > self.lowest_trained else [])
             if stage - 1 in with_attention:
                 transfers += self._spill_step(Action.RESTORE_ATTENTION, stage - 1, attention_bytes)
             restores = self._spill_step(Action.RESTORE, stage - 1, ends[-1]) if stage - 1 in with_input else []

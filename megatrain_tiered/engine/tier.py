@@ -1,6 +1,7 @@
 """The chunks that have a fixed place outside the cache: in spare GPU memory, or under GPUDirect in host memory too.
 
-They pass through the cache only on their way in, once, and on their way to a checkpoint.
+They pass through the cache only on their way in, once, and on their way to a checkpoint. A lodger, a chunk of a
+LoRA's base in the place of an activation, comes in again whenever that has left.
 """
 
 from bisect import bisect_right
@@ -14,7 +15,7 @@ from megatrain_tiered.actions import Action
 from megatrain_tiered.cache.leases import Fence, Lease, Lender
 from megatrain_tiered.chunks import Access, Chunk, Mode
 from megatrain_tiered.common.counters import Traffic
-from megatrain_tiered.operations import Operation
+from megatrain_tiered.operations import Operation, tier_move
 from megatrain_tiered.planes import SPILLS
 
 TierPool = tuple[torch.Tensor, Mapping[Chunk, int]]
@@ -32,6 +33,7 @@ class Tier:
         state = {chunk for chunk in self._places if chunk.plane not in SPILLS}
         self._fresh = set(filter(in_place, state))  # or just filled. The first use of these is no hit
         self._absent = state - self._fresh
+        self._owners = {self._places[chunk]: chunk for chunk in state}
         self._dirty: dict[Chunk, int] = {}  # with its bytes
         self._hits = Counter[str]()
 
@@ -40,13 +42,13 @@ class Tier:
         if not self._absent:
             return []
         sizes = {chunk: size for each in operations for chunk, _, size in each.tier_accesses if chunk in self._absent}
-        return [_move(Action.FILL, chunk, size, Mode.CONSUME, Mode.CREATE) for chunk, size in sizes.items()]
+        return [tier_move(Action.FILL, Access(chunk, Mode.CONSUME, size), Mode.CREATE) for chunk, size in sizes.items()]
 
     def drains(self, operations: Iterable[Operation]) -> list[Operation]:
         """Return the operations that, after these, give the cache the tier's newest state."""
         changed = {each.chunk: each.nbytes for op in operations for each in op.tier_accesses if each.changes_state}
         sizes = self._dirty | changed
-        return [_move(Action.DRAIN, chunk, size, Mode.CREATE, Mode.READ) for chunk, size in sizes.items()]
+        return [tier_move(Action.DRAIN, Access(chunk, Mode.CREATE, size), Mode.READ) for chunk, size in sizes.items()]
 
     def acquire(self, operation: Operation) -> list[Lease]:
         places = ((access, self._places[access.chunk]) for access in operation.tier_accesses)
@@ -54,9 +56,12 @@ class Tier:
 
     def release(self, operation: Operation, fence: Fence) -> None:
         for chunk, mode, nbytes in operation.tier_accesses:
-            self._fences[self._places[chunk]] = fence
+            self._fences[place := self._places[chunk]] = fence
+            assert mode is not Mode.READ or chunk not in self._absent
+            if chunk.plane in SPILLS and place in self._owners:
+                self._absent.add(self._owners[place])
             if operation.action is Action.FILL:
-                self._absent.remove(chunk)
+                self._absent.discard(chunk)
                 self._fresh.add(chunk)
             elif operation.action is Action.DRAIN:
                 del self._dirty[chunk]
@@ -80,9 +85,3 @@ def split_pool(memory: torch.Tensor, offsets: Mapping[Chunk, int], pieces: Seque
         index = bisect_right(pieces, offset, key=attrgetter("start")) - 1
         inside[index][chunk] = offset - pieces[index].start
     return [(memory[piece.start : piece.stop], own) for piece, own in zip(pieces, inside, strict=True)]
-
-
-def _move(action: Action, chunk: Chunk, nbytes: int, in_cache: Mode, in_tier: Mode) -> Operation:
-    return Operation(
-        action, None, accesses=(Access(chunk, in_cache, nbytes),), tier_accesses=(Access(chunk, in_tier, nbytes),)
-    )

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from megatrain_tiered.actions import Action
 from megatrain_tiered.chunks import Mode
 from megatrain_tiered.common.machine import free_bytes, require_space
 from megatrain_tiered.common.quantities import format_size
@@ -22,6 +23,7 @@ from megatrain_tiered.store.writer import Writer
 logger = logging.getLogger(__name__)
 
 _ZARR_SECONDS_PER_UNIT = 0.05
+
 SPACE_FIX = "Free some space, add a --work-dir on another drive, or lower --save-total-limit."
 
 
@@ -35,7 +37,7 @@ class Demand(NamedTuple):
     @classmethod
     def of(cls, scheduler: Scheduler, *, step_bytes: int, cache_bytes: int) -> "Demand":
         """Work out the demand from one rank's schedule and cache, since the ranks' shares are about equal."""
-        operations = scheduler.step([step_bytes], update=True)
+        operations = [each for each in scheduler.step([step_bytes], update=True) if each.action is not Action.FILL]
         accesses, in_tier = accesses_of(operations), (each for op in operations for each in op.tier_accesses)
         state, kept = (sum(each.nbytes for each in part if each.changes_state) for part in (accesses, in_tier))
         spills = sum({chunk: nbytes for chunk, _, nbytes in accesses if chunk.plane in SPILLS}.values())

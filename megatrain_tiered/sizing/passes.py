@@ -89,7 +89,9 @@ def step_seconds(workload: Workload, scheduler: Scheduler, slots: int, host_tier
     sizes, room_bytes = {chunk: size for chunk, _, size in accesses_of(step)}, slots * scheduler.chunk_bytes
     nbytes, saved_bytes = sum(sizes.values()), sum(size for chunk, size in sizes.items() if chunk.plane == ACTIVATION)
     # Forward finds the cache full of the base, and backward finds the saved inputs there too.
-    missed = max(0, nbytes - saved_bytes - room_bytes) + max(0, saved_bytes - room_bytes), max(0, nbytes - room_bytes)
+    lodged_bytes = sum(sizes[chunk] for chunk in scheduler.lodgers)  # which only backward takes from the cache
+    in_forward = max(0, nbytes - saved_bytes - lodged_bytes - room_bytes) + max(0, saved_bytes - room_bytes)
+    missed = in_forward, max(0, nbytes - room_bytes)
     copies = (nbytes + host_tier_bytes) / speeds.copy_bytes_per_second
     halves = zip((forward, 2 * forward), missed, strict=True)
     return count * sum(max(computing, disk / speeds.disk_bytes_per_second, copies) for computing, disk in halves)

@@ -116,13 +116,14 @@ def _placed(
             placed, slots, useful_slots = joined, needed, needed
     host_bytes, room_bytes = runtime_bytes + compute_bytes + slots * chunk_bytes, 0
     if resources.io == "gds":
-        placed, gpu_tier, host_tier = sharing.filled(Pool(room_bytes := slots * chunk_bytes, everything))
+        tiered = sharing.filled(Pool(room_bytes := slots * chunk_bytes, everything))
+        placed, gpu_tier, host_tier = sharing.with_lodgers(tiered)
         useful_slots = slots_for_all(placed, shape)
         slots = min(max(QUEUE_SLOTS, scheduler.smallest_cache_slots), useful_slots)
     elif slots < useful_slots and (scheduler.adapters or scheduler.in_backward):
         room_bytes = sharing.host_room_bytes(slots) if scheduler.adapters else 0
         share = sharing.under_lora if scheduler.adapters else sharing.updating_in_backward
-        placed, gpu_tier, host_tier = share(slots)
+        placed, gpu_tier, host_tier = sharing.with_lodgers(share(slots))
         useful_slots = slots_for_all(placed, shape)
         slots = min(slots - ceil_div(host_tier.nbytes, chunk_bytes), useful_slots)
         host_bytes = runtime_bytes + compute_bytes + slots * chunk_bytes + host_tier.nbytes

@@ -1,10 +1,12 @@
 """How the tiers and a cache that evicts share a step's activations, which take room only from forward to backward."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from megatrain_tiered.actions import Action
 from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.chunks import Chunk, Mode
 from megatrain_tiered.operations import Operation, accesses_of
@@ -15,6 +17,7 @@ from megatrain_tiered.sizing.tier_choice import Filled, Pool, fill_pools
 
 _QUEUE_SHARE = 3  # beside a tier in host memory, the cache keeps no more than one slot in so many for the disk's queue
 _NO_POOL = Pool(0, ())
+_RESTORES = (Action.RESTORE, Action.RESTORE_ATTENTION)
 
 
 class Tiered(NamedTuple):
@@ -50,6 +53,31 @@ class TierSharing:
         free_bytes = min(room_bytes, (slots - prefetch_depth(slots) - 1) * size) - fixed.host.nbytes
         cached = movable[: max(0, free_bytes // size + sum(chunk in fixed.host.offsets for chunk in movable))]
         return self.filled(on_host._replace(nbytes=room_bytes - size * len(cached)), never=cached)
+
+    def with_lodgers(self, tiered: Tiered) -> Tiered:
+        """Let chunks of a LoRA's base have the places of the GPU's activations, from backward to the next forward.
+
+        A lodger is of a lower layer than its activation, so forward reads it before it is overwritten.
+        """
+        scheduler, gpu, host = tiered
+        if not scheduler.adapters or WEIGHT not in self.on_gpu.planes:
+            return tiered
+        vacated: dict[int | None, dict[int, None]] = defaultdict(dict)  # offsets, by the stage that restores from them
+        cached: dict[str, dict[Chunk, None]] = defaultdict(dict)
+        for operation in scheduler.step(self.shape, update=False):
+            for chunk, _, nbytes in operation.tier_accesses if operation.action in _RESTORES else ():
+                if chunk in gpu.offsets and nbytes == scheduler.chunk_bytes:
+                    vacated[operation.stage][gpu.offsets[chunk]] = None
+            for chunk, _, _ in operation.accesses:
+                cached[chunk.unit][chunk] = None
+        # A stage loads while the one above it runs, and a window restores the input of that one only then.
+        lag, free, offsets = 2 if scheduler.pane_bytes else 1, list[int](), dict[Chunk, int]()
+        for stage in reversed(scheduler.backward_layers):
+            free += vacated[stage + lag]
+            base = [chunk for chunk in cached[scheduler.units[stage].name] if chunk.plane not in SPILLS]
+            offsets |= {base.pop(): free.pop() for _ in range(min(len(base), len(free)))}
+        lodged = replace(scheduler, tier_chunks=scheduler.tier_chunks.union(offsets), lodgers=frozenset(offsets))
+        return Tiered(lodged, gpu._replace(offsets=gpu.offsets | offsets), host)
 
     def host_room_bytes(self, slots: int) -> int:
         queue = max(self.scheduler.smallest_cache_slots, min(QUEUE_SLOTS, slots // _QUEUE_SHARE))

@@ -125,6 +125,15 @@ def test_passes_do_not_race(stores, tmp_path, monkeypatch, options):
     assert (detector.races, detector.host_waits) == (set(), set())
 
 
+@pytest.mark.parametrize("options", [{}, {"window": True}, {"slices": 64}], ids=["plain", "window", "slices"])
+def test_lodgers_do_not_race(stores, tmp_path, monkeypatch, options):
+    shared = {"lora_r": 2, "lora_target_modules": "q_proj", "cache_size": "128KiB", "max_steps": 2, "no_save": True}
+    rows = random_rows(2, 128, 128)
+    detector = run(stores[False], tmp_path, monkeypatch, rows=rows, spare=600 * KIB, **shared, **options)
+    assert status_of(tmp_path / "run")["scheduler"]["lodgers"]
+    assert (detector.races, detector.host_waits) == (set(), set())
+
+
 @pytest.mark.parametrize(
     "stream",
     [counters.UPLOAD]

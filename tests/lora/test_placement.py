@@ -1,5 +1,6 @@
 """Where a LoRA run's chunks lie, and in how many passes it runs, changes no bit. Its steps need not write."""
 
+import math
 import re
 from contextlib import nullcontext
 
@@ -8,6 +9,7 @@ import torch
 
 import megatrain_tiered as mt
 from megatrain_tiered.common.quantities import KIB, MIB
+from megatrain_tiered.sizing.tier_sharing import TierSharing
 from tests.architectures import architecture
 from tests.distributed.support import values
 from tests.fake_kvikio import fake_kvikio
@@ -85,6 +87,55 @@ def test_passes_and_a_resume_change_no_bit_and_write_nothing(store, tmp_path, mo
     assert (pass_bytes(whole), bool(pass_bytes(run))) == (0, True)
     assert written(run) == [0] * 3
     assert_same_bits(outcome(run), outcome(whole))
+
+
+@pytest.mark.parametrize(
+    ("options", "placement"),
+    [
+        ({}, {}),
+        ({}, {"window": True}),
+        slow({"batch_size": 16}, {"passes": True, "spare": 1100 * KIB}),
+        slow({"compute_dtype": "fp32"}, {"spare": 900 * KIB}),
+        slow({"slices": 64, "micro_batch_size": 1}, {"spare": MIB}),
+        slow({}, {"io": "gds"}),
+    ],
+    ids=["plain", "window", "passes", "fp32", "slices", "gds"],
+)
+def test_lodgers_change_no_bit(store, tmp_path, monkeypatch, device, options, placement):
+    rows = random_rows(19, 100, 128)  # a short step leaves some lodgers in place, and an evaluation may oust them
+    options = RUN | {"device": device, "batch_size": 8, "eval_data": rows[:2], "eval_steps": 1} | options
+    placement = {"cache_size": "128KiB", "gpu_tier": "all"} | placement
+    if slices := options.pop("slices", None):
+        with_slices(monkeypatch, slices)
+    whole = mt.train(store, rows, output_dir=tmp_path / "whole", **options).store
+
+    with_passes(monkeypatch, math.inf if (passes := placement.pop("passes", False)) else 0)
+    with_spare_gpu_memory(monkeypatch, placement.pop("spare", 700 * KIB))
+    if placement.pop("window", False):
+        with_window(monkeypatch)
+    if placement.get("io") == "gds" and device == "cuda":
+        pytest.importorskip("kvikio")
+    with fake_kvikio() if placement.get("io") == "gds" and device == "cpu" else nullcontext():
+        for stop in (1, None):
+            run = mt.train(store, rows, output_dir=tmp_path / "run", stop_after=stop, **options | placement).store
+
+    assert status_of(run)["scheduler"]["lodgers"] and bool(pass_bytes(run)) == passes
+    assert_same_bits(outcome(run), outcome(whole))
+
+
+def test_lodgers_are_read_once_in_a_step_as_planned(store, tmp_path, monkeypatch):
+    options = RUN | {"device": "cpu", "batch_size": 8, "max_steps": 4, "cache_size": "128KiB", "gpu_tier": "all"}
+    rows = random_rows(24, 128, 128)
+    with_spare_gpu_memory(monkeypatch, 700 * KIB)
+    planned = mt.plan(store, rows, **options)
+    run = mt.train(store, rows, output_dir=tmp_path / "run", **options).store
+    monkeypatch.setattr(TierSharing, "with_lodgers", lambda sharing, tiered: tiered)
+    plain = mt.train(store, rows, output_dir=tmp_path / "plain", **options).store
+
+    read, plain_read = (metrics_of(each)[2]["disk_read_bytes"] for each in (run, plain))
+    lodged_bytes = 16 * KIB * len(status_of(run)["scheduler"]["lodgers"])
+    assert read == planned["disk_read_bytes"]
+    assert lodged_bytes / 2 < plain_read - read <= lodged_bytes
 
 
 def test_spilling_changes_no_bit_and_plan_tells_it_from_passes(store, tmp_path, monkeypatch, caplog):

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatrain_tiered.cache.residency import prefetch_depth
 from megatrain_tiered.common.quantities import GIB, ceil_div
 from megatrain_tiered.operations import UnitShape, accesses_of
 from megatrain_tiered.planes import ACTIVATION, SPILLS
-from megatrain_tiered.sizing.choices import further_tier_bytes
+from megatrain_tiered.sizing.choices import further_tier_bytes, slots_for_all
+from megatrain_tiered.sizing.disk import Demand
 from megatrain_tiered.sizing.tier_choice import Pool
 from megatrain_tiered.sizing.tier_sharing import TierSharing
 from tests.cache.support import steady_traffic
@@ -33,6 +35,32 @@ def test_under_lora_the_base_borrows_the_room_of_activations_and_nothing_is_writ
     )
     assert before.written.total() == after.written.total() == 0
     assert before.read.total() - after.read.total() >= 0.5 * SAVED_BYTES
+
+
+def test_lodgers_spare_forward_a_read_for_each_activation_on_the_gpu():
+    sharing = sharing_of(LORA, 2 * GIB)
+    plain = sharing.under_lora(40)
+    lodged = sharing.with_lodgers(plain)
+    before, after = (steady_traffic(each.scheduler, SHAPE, slots=40, policy="lookahead") for each in (plain, lodged))
+
+    lowest = [unit.name for unit in LORA.units[1:3]]  # below them is only the first layer, which is in the tier anyway
+    on_gpu = [chunk for chunk in plain.gpu.offsets if chunk.plane == ACTIVATION and chunk.unit not in lowest]
+    assert len(lodged.scheduler.lodgers) == len(on_gpu) > 60
+    # Forward would have found the last chunks of backward's queue in the cache anyway.
+    assert 0 <= len(on_gpu) - (before.read.total() - after.read.total()) / CHUNK <= prefetch_depth(40)
+    assert (after.written.total(), lodged.gpu.nbytes) == (0, plain.gpu.nbytes)
+    assert len({Demand.of(each.scheduler, step_bytes=SHAPE[0], cache_bytes=0) for each in (plain, lodged)}) == 1
+
+
+def test_lodgers_stay_in_a_cache_that_has_room():
+    sharing = sharing_of(LORA, 2 * GIB)
+    lodged = sharing.with_lodgers(sharing.under_lora(40)).scheduler
+    assert steady_traffic(lodged, SHAPE, slots=slots_for_all(lodged, SHAPE), policy="lookahead").disk_bytes == 0
+
+
+def test_a_tier_for_activations_takes_no_lodgers():
+    sharing = TierSharing(LORA, SHAPE, Pool(2 * GIB, (ACTIVATION,)))
+    assert not sharing.with_lodgers(sharing.under_lora(40)).scheduler.lodgers
 
 
 def test_in_backward_the_cache_gets_activations_for_a_quarter_of_the_traffic():
