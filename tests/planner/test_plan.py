@@ -69,6 +69,7 @@ def reference(tmp_path_factory):
         *(("h200-scale", each) for each in ("whole-7b", "moe-width-in-ram", "long-512k")),
         *(("h100", each) for each in ("long-swapped", "128MiB-gds-32k")),
         *(("h100-chats", each) for each in ("3.5GiB-32k", "lean-3.5GiB-32k", "small-gpu-large-batch")),
+        ("h200-lora", "lean-32b"),
     ],
 )
 def test_the_memory_and_traffic_of_runs_on_a_gpu_are_predicted(tmp_path, results, name):
@@ -105,7 +106,7 @@ def assert_predicted(tmp_path, run, gpu_model):
     smaller += run["gpu_tier_bytes"] - plan["gpu_tier_bytes"] if disk else 0  # and those runs had one staging fewer
     more = MORE_CHUNKS.get(run["case"], 0) * 16 * MIB
     assert moved[0] == pytest.approx(moved[1] + 2 * smaller + more, rel=0.01)
-    assert plan["bottleneck"] == ("disk" if disk else "compute")
+    assert plan["bottleneck"] == ("disk" if run["disk_wait_seconds"] > run["compute_seconds"] else "compute")
 
 
 def test_compiling_and_a_faster_gpu_shorten_the_compute(reference):
