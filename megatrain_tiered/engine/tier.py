@@ -33,7 +33,8 @@ class Tier:
         state = {chunk for chunk in self._places if chunk.plane not in SPILLS}
         self._fresh = set(filter(in_place, state))  # or just filled. The first use of these is no hit
         self._absent = state - self._fresh
-        self._owners = {self._places[chunk]: chunk for chunk in state}
+        of_spills = {place for chunk, place in self._places.items() if chunk not in state}
+        self._lodgers = {place: chunk for chunk in state if (place := self._places[chunk]) in of_spills}
         self._dirty: dict[Chunk, int] = {}  # with its bytes
         self._hits = Counter[str]()
 
@@ -42,7 +43,9 @@ class Tier:
         if not self._absent:
             return []
         sizes = {chunk: size for each in operations for chunk, _, size in each.tier_accesses if chunk in self._absent}
-        return [tier_move(Action.FILL, Access(chunk, Mode.CONSUME, size), Mode.CREATE) for chunk, size in sizes.items()]
+        # A lodger is needed from the cache again.
+        modes = {chunk: Mode.READ if self._places[chunk] in self._lodgers else Mode.CONSUME for chunk in sizes}
+        return [tier_move(Action.FILL, Access(chunk, modes[chunk], size), Mode.CREATE) for chunk, size in sizes.items()]
 
     def drains(self, operations: Iterable[Operation]) -> list[Operation]:
         """Return the operations that, after these, give the cache the tier's newest state."""
@@ -58,8 +61,8 @@ class Tier:
         for chunk, mode, nbytes in operation.tier_accesses:
             self._fences[place := self._places[chunk]] = fence
             assert mode is not Mode.READ or chunk not in self._absent
-            if chunk.plane in SPILLS and place in self._owners:
-                self._absent.add(self._owners[place])
+            if chunk.plane in SPILLS and place in self._lodgers:
+                self._absent.add(self._lodgers[place])
             if operation.action is Action.FILL:
                 self._absent.discard(chunk)
                 self._fresh.add(chunk)

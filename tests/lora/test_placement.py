@@ -138,6 +138,22 @@ def test_lodgers_are_read_once_in_a_step_as_planned(store, tmp_path, monkeypatch
     assert lodged_bytes / 2 < plain_read - read <= lodged_bytes
 
 
+def test_an_evaluation_that_ousts_lodgers_finds_them_in_a_cache_that_has_room(tmp_path, monkeypatch):
+    store = make_store(tmp_path, tiny_model(tiny_config(num_hidden_layers=8)), chunk_size="16KiB")
+    rows = random_rows(32, 128, 128)
+    options = RUN | {"lora_r": 1, "lora_modules_to_save": None, "batch_size": 8, "max_steps": 1, "device": "cpu"}
+    options |= {"cache_size": "2000KiB", "gpu_tier": "all", "eval_data": rows}
+    with_spare_gpu_memory(monkeypatch, 1400 * KIB)
+    with_passes(monkeypatch, 0)
+    with_window(monkeypatch)
+    lodged = status_of(mt.train(store, rows, output_dir=tmp_path / "lodged", **options).store)
+    monkeypatch.setattr(TierSharing, "with_lodgers", lambda sharing, tiered: tiered)
+    plain = status_of(mt.train(store, rows, output_dir=tmp_path / "plain", **options).store)
+
+    assert lodged["scheduler"]["lodgers"]
+    assert lodged["evaluation"]["read_bytes"] <= plain["evaluation"]["read_bytes"]
+
+
 def test_spilling_changes_no_bit_and_plan_tells_it_from_passes(store, tmp_path, monkeypatch, caplog):
     options, runs, plans = RUN | {"device": "cpu", "eval_data": ROWS[:5], "eval_steps": 2}, {}, {}
     rows = random_rows(64, 130, 130)  # so that the plan's step is like every other
