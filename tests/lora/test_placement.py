@@ -48,6 +48,17 @@ def outcome(run):
     return exported_adapter(run, run.with_name(f"{run.name}-adapter")) | {"losses": losses}
 
 
+def resumed_run(store, rows, folder, monkeypatch, window=False, **options):
+    if window:
+        with_window(monkeypatch)
+    if options.get("io") == "gds" and options["device"] == "cuda":
+        pytest.importorskip("kvikio")
+    with fake_kvikio() if options.get("io") == "gds" and options["device"] == "cpu" else nullcontext():
+        for stop in (1, None):
+            run = mt.train(store, rows, output_dir=folder, stop_after=stop, **options).store
+    return run
+
+
 def written(run):
     return [line["disk_write_bytes"] for line in metrics_of(run)]
 
@@ -76,13 +87,7 @@ def test_passes_and_a_resume_change_no_bit_and_write_nothing(store, tmp_path, mo
 
     with_passes(monkeypatch)
     with_spare_gpu_memory(monkeypatch, placement.pop("spare", 0))
-    if placement.pop("window", False):
-        with_window(monkeypatch)
-    if placement.get("io") == "gds" and device == "cuda":
-        pytest.importorskip("kvikio")
-    with fake_kvikio() if placement.get("io") == "gds" and device == "cpu" else nullcontext():
-        for stop in (1, None):
-            run = mt.train(store, ROWS, output_dir=tmp_path / "run", stop_after=stop, **options | placement).store
+    run = resumed_run(store, ROWS, tmp_path / "run", monkeypatch, **options | placement)
 
     assert (pass_bytes(whole), bool(pass_bytes(run))) == (0, True)
     assert written(run) == [0] * 3
@@ -111,13 +116,7 @@ def test_lodgers_change_no_bit(store, tmp_path, monkeypatch, device, options, pl
 
     with_passes(monkeypatch, math.inf if (passes := placement.pop("passes", False)) else 0)
     with_spare_gpu_memory(monkeypatch, placement.pop("spare", 700 * KIB))
-    if placement.pop("window", False):
-        with_window(monkeypatch)
-    if placement.get("io") == "gds" and device == "cuda":
-        pytest.importorskip("kvikio")
-    with fake_kvikio() if placement.get("io") == "gds" and device == "cpu" else nullcontext():
-        for stop in (1, None):
-            run = mt.train(store, rows, output_dir=tmp_path / "run", stop_after=stop, **options | placement).store
+    run = resumed_run(store, rows, tmp_path / "run", monkeypatch, **options | placement)
 
     assert status_of(run)["scheduler"]["lodgers"] and bool(pass_bytes(run)) == passes
     assert_same_bits(outcome(run), outcome(whole))
