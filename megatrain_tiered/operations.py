@@ -169,8 +169,6 @@ class UnitOperations:
 
     def _reload(self, stage: int) -> list[Operation]:
         """Load the stage in backward. Its lodgers first move back into the places that activations have left."""
-        if not self.lodgers:
-            return self._load(stage, update=False)
         if (key := (Action.FILL, stage)) not in self._made:
             self._made[key] = operations = []
             for load in self._load(stage, update=False):

@@ -23,7 +23,7 @@ TierPool = tuple[torch.Tensor, Mapping[Chunk, int]]
 
 
 class Tier:
-    def __init__(self, pools: Sequence[TierPool], in_place: Callable[[Chunk], bool]) -> None:
+    def __init__(self, pools: Sequence[TierPool], lodgers: Iterable[Chunk], in_place: Callable[[Chunk], bool]) -> None:
         """A chunk that is `in_place` has its values in its pool already."""
         self._lender = Lender([memory for memory, _ in pools])
         self._places = {
@@ -33,8 +33,7 @@ class Tier:
         state = {chunk for chunk in self._places if chunk.plane not in SPILLS}
         self._fresh = set(filter(in_place, state))  # or just filled. The first use of these is no hit
         self._absent = state - self._fresh
-        of_spills = {place for chunk, place in self._places.items() if chunk not in state}
-        self._lodgers = {place: chunk for chunk in state if (place := self._places[chunk]) in of_spills}
+        self._lodgers = {self._places[chunk]: chunk for chunk in lodgers}
         self._dirty: dict[Chunk, int] = {}  # with its bytes
         self._hits = Counter[str]()
 

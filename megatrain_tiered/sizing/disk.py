@@ -23,7 +23,6 @@ from megatrain_tiered.store.writer import Writer
 logger = logging.getLogger(__name__)
 
 _ZARR_SECONDS_PER_UNIT = 0.05
-
 SPACE_FIX = "Free some space, add a --work-dir on another drive, or lower --save-total-limit."
 
 

@@ -300,7 +300,9 @@ def _engine(
         transfers=Transfers(streams, buffers, plans, chunk_bytes, compute.kernels.optimizer),
         exchange=Exchange(scheduler, streams, buffers, compute.ranks),
         cache=cache,
-        tier=Tier(pools, lambda chunk: chunk in placement.gpu_tier.offsets and chunks.is_zero(chunk)),
+        tier=Tier(
+            pools, scheduler.lodgers, lambda chunk: chunk in placement.gpu_tier.offsets and chunks.is_zero(chunk)
+        ),
         ranks=compute.ranks,
     )
     stack.callback(engine.close)
