@@ -71,7 +71,8 @@ class BufferSizes:
         turns = scheduler.buffer_map.accumulators
         trained[0] -= tied
         beside = [max(elements[1:-1][turn::2], default=0) for turn in (0, 1)]  # the largest odd layer, and even one
-        staged = min(joined * scheduler.tile_elements, max(unit.elements for unit in units))
+        in_staging = (unit.elements for unit in units if unit.trained or unit.exact or scheduler.item_bytes == 4)
+        staged = min(joined * scheduler.tile_elements, max(in_staging, default=ALIGNMENT))
         return cls(
             weights=max(size + beside[stage % 2] for stage, size in enumerate(elements)),
             widened=max(sum(unit.widened for unit in stage) for stage in stages),
