@@ -190,13 +190,13 @@ class Compute:
         with self.streams.run(self._phases(Action.FORWARD, stage, None, batch.pane)[0], self.labels[stage]):
             self._reseed(stage, index)
             if stage == 0:
-                weights = self.weights.bind(stage, trains=False)
+                weights = self._bind(stage, trains=False)
                 embedded, calls = self.staged.embed(weights, batch.input_ids, batch.documents)
                 batch.calls = calls if batch.keeps_calls else []
                 output.copy_(embedded)
             elif self.sliced and batch.attention:
                 batch.running = batch.running or self.sliced.forward(
-                    *(stage - 1, self.weights.bind(stage, trains=False), hidden, self._call(stage, index), output),
+                    *(stage - 1, self._bind(stage, trains=False), hidden, self._call(stage, index), output),
                     self.buffers.get(Role.ATTENTION, stage)[batch.attention] if self._seed else None,
                     seed=partial(self._reseed, stage, index),
                 )
@@ -208,7 +208,7 @@ class Compute:
                 recorded = hold or (self.kernels.compiled and self._seed is not None)
                 hidden = hidden.clone() if hold or self.kernels.compiled else hidden
                 with torch.set_grad_enabled(recorded):
-                    result = self._layer(stage, index, self.weights.bind(stage, trains=recorded), hidden)
+                    result = self._layer(stage, index, self._bind(stage, trains=recorded), hidden)
                     sums = self.router.count(batch.real.flatten()) if self.router else []
                 output.copy_(result.detach())
                 if hold:
@@ -222,7 +222,7 @@ class Compute:
             self._reseed(stage, index)
             head = Head(
                 staged=self.staged,
-                weights=self.weights.bind(stage, trains=trains),
+                weights=self._bind(stage, trains=trains),
                 kernels=self.kernels,
                 slice_tokens=self.loss_slice_tokens,
                 hidden=self._hidden(Role.HIDDEN_GRADIENT, stage, batch).flatten(0, 1),
@@ -244,7 +244,7 @@ class Compute:
             with self.streams.run(copying, label):
                 hidden = self._hidden(Role.RESTORED_INPUT, stage, batch).clone()
         with self.streams.run(computing, label):
-            weights, router = self.weights.bind(stage, trains=True, recomputes=True), self.router
+            weights, router = self._bind(stage, trains=True, recomputes=True), self.router
             self._reseed(stage, index)
             if stage == 0:
                 output, _ = self.staged.embed(weights, batch.input_ids, batch.documents)
@@ -263,6 +263,9 @@ class Compute:
             else:
                 output = self._layer(stage, index, weights, hidden)
                 _propagate(hidden, output, router.terms(batch.real.flatten()) if router else [], gradient)
+
+    def _bind(self, stage: int, *, trains: bool, recomputes: bool = False) -> Weights:
+        return self.weights.bind(stage, self.kernels.widen, trains=trains, recomputes=recomputes)
 
     def _layer(self, stage: int, index: int, weights: Weights, hidden: torch.Tensor) -> torch.Tensor:
         hidden.requires_grad_(torch.is_grad_enabled())

@@ -12,6 +12,8 @@ from megatrain_tiered.model.kernel_choice import Scoring, has_fused_kernel
 from megatrain_tiered.model.loss import Criterion, log_probabilities, summed_cross_entropy
 from megatrain_tiered.model.stages import LayerRunner, StagedModel, run_layer
 from megatrain_tiered.optim.optimizer import Optimizer
+from megatrain_tiered.store.layout import Tensor
+from megatrain_tiered.store.widening import Widen, fuses, widen
 
 _NOT_PLAIN = ("sliding_window", "softcap", "s_aux")
 _ATTENTION_NAMES = ("linear_attn", "self_attn")
@@ -23,6 +25,7 @@ class Kernels(NamedTuple):
     criterion: Criterion
     optimizer: Optimizer
     log_probabilities: Criterion = log_probabilities
+    widen: Widen = widen
 
 
 def eager_kernels(optimizer: Optimizer) -> Kernels:
@@ -52,7 +55,16 @@ def compiled_kernels(staged: StagedModel, eager: Kernels) -> Kernels:
         compiled(summed_cross_entropy),
         eager.optimizer.compiled(),
         compiled(log_probabilities),
+        _widen_compiled,
     )
+
+
+def _widen_compiled(tensor: Tensor, stored: torch.Tensor, target: torch.Tensor, matrix: int) -> None:
+    if not fuses(target.device.type, target.dtype):
+        return widen(tensor, stored, target, matrix)
+    from megatrain_tiered.store.fused_widening import widen_fused
+
+    return widen_fused(tensor, stored, target, matrix)
 
 
 def _linear_attentions(staged: StagedModel) -> list[torch.nn.Module]:

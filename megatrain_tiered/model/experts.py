@@ -6,6 +6,7 @@ for the thousands of rows that share a bias. Here backward only gathers and mult
 """
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from megatrain_tiered.chunks import cut
 from megatrain_tiered.model.kernel_choice import groups_products
 from megatrain_tiered.model.linear import route_of
 
@@ -22,7 +24,8 @@ GROUPED = "megatrain_tiered"
 GROUPED_TYPES = frozenset({"deepseek_v3", "gpt_oss", "mixtral", "qwen3_moe", "qwen3_next"})
 """The tests compare these with transformers. The experts of another may have parts that `run_experts` lacks."""
 
-GROUPED_WEIGHTS = ("gate_up_proj", "down_proj")
+_WEIGHTS = ("gate_up_proj", "down_proj")
+_PIECE_ELEMENTS = 1 << 27  # enough that the GPU takes longer over a piece than the host does
 _LOOP = "eager"  # transformers' name for one expert after the other
 _ROW_ALIGNMENT = 16  # in bytes, which a grouped product insists on
 _COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -50,6 +53,16 @@ def warn_if_looped(config: Any, dtype: torch.dtype, device: torch.device) -> Non
 
 def is_grouped(module: torch.nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and getattr(module.config, "_experts_implementation", None) == GROUPED
+
+
+def is_grouped_weight(module: torch.nn.Module, name: str) -> bool:
+    """Whether only `run_experts` multiplies by the module's parameter of this name."""
+    return is_grouped(module) and name.rpartition(".")[2] in _WEIGHTS
+
+
+def piece_experts(shape: Sequence[int]) -> int:
+    """Return how many experts of such a weight are in one piece."""
+    return min(shape[0], max(1, _PIECE_ELEMENTS // (shape[1] * shape[2])))
 
 
 def visited_share(config: Any) -> float:
@@ -124,7 +137,7 @@ def _product(inputs: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> 
     """Multiply the rows up to `ends[n]` by expert n's weight, which is (experts, inputs, outputs) if `transposed`."""
     if (route := route_of(weight)) and route.fill is not None:
         return _empty_product(inputs, weight, ends, transposed).fill_(route.fill)
-    return grouped_mm(inputs, weight if transposed else weight.mT, offs=ends)
+    return _multiply(inputs, weight, ends, flipped=not transposed)
 
 
 def _product_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
@@ -133,7 +146,19 @@ def _product_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, ends: Te
     if route.total is not None:
         left, right = (inputs, gradient) if transposed else (gradient, inputs)
         route.total.add_(grouped_mm(left.T, right, offs=ends))
-    return grouped_mm(gradient, weight.mT if transposed else weight, offs=ends)
+    return _multiply(gradient, weight, ends, flipped=transposed)
+
+
+def _multiply(inputs: Tensor, weight: Tensor, ends: Tensor, *, flipped: bool) -> Tensor:
+    if not ((route := route_of(weight)) and route.pieces):
+        return grouped_mm(inputs, weight.mT if flipped else weight, offs=ends)
+    # Each expert's product is the one that it has in the whole. The host waits here, to learn each piece's rows.
+    result, starts = _empty_product(inputs, weight, ends, not flipped), [0, *ends.tolist()]
+    for first, stop in cut(len(weight), piece_experts(weight.shape)):
+        if (low := starts[first]) < (high := starts[stop]):
+            piece = route.pieces(first, stop)
+            result[low:high] = grouped_mm(inputs[low:high], piece.mT if flipped else piece, offs=ends[first:stop] - low)
+    return result
 
 
 # As operators, the two are opaque to the compiler, which takes grouped products in bf16 alone.

@@ -4,7 +4,7 @@ The total is found by the address of the weight. As an argument, it would be a t
 which a compiled layer would copy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ _LOOKUP_TOKENS = 16384  # whose gradient exists in fp32 at once
 class Route(NamedTuple):
     total: Tensor | None  # None if the weight is frozen
     fill: float | None = None  # if given, the product is not computed, and its result is this value
+    pieces: Callable[[int, int], Tensor] | None = (
+        None  # if given, the weight has no values, and this makes some experts'
+    )
 
 
 _routes: dict[int, Route] = {}

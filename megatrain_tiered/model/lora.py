@@ -13,7 +13,7 @@ from torch.nn.functional import dropout, embedding
 from transformers.pytorch_utils import Conv1D
 
 from megatrain_tiered.errors import OptionError
-from megatrain_tiered.model.experts import GROUPED_WEIGHTS, is_grouped
+from megatrain_tiered.model.experts import is_grouped_weight
 from megatrain_tiered.model.linear import Embedding, Linear, routed_linear
 from megatrain_tiered.model.stages import StagedModel, Weights
 from megatrain_tiered.store.adapter import Adapter, Target
@@ -84,7 +84,7 @@ def attach(staged: StagedModel, adapter: Adapter) -> None:
                 f"--lora-dropout does not work with {target.name}, which is no plain linear layer's. "
                 "Pass --lora-dropout 0, or name other --lora-target-modules."
             )
-        elif not (is_grouped(module) and leaf in GROUPED_WEIGHTS):
+        elif not is_grouped_weight(module, leaf):
             staged.derived[target.name] = partial(_merged, target)
 
 

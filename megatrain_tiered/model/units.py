@@ -1,6 +1,7 @@
 """A model's parameters as units, and what a run does with each: train, decay, keep in fp32."""
 
 import fnmatch
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 
 from megatrain_tiered.common.quantities import round_up
 from megatrain_tiered.errors import ModelError, OptionError
+from megatrain_tiered.model.experts import is_grouped_weight, piece_experts
 from megatrain_tiered.model.lora import attach
 from megatrain_tiered.model.skeleton import keeps_fp32
 from megatrain_tiered.model.stages import StagedModel
@@ -59,6 +61,7 @@ class UnitPlan:
     matrices: tuple[Tensor, ...] = ()  # that the optimizer needs whole
     own_trained_parameters: int = 0
     adapter: "UnitPlan | None" = None  # the unit that trains beside this one
+    experts: tuple[Tensor, ...] = ()  # quantised, and of use a piece at a time
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -69,6 +72,13 @@ class UnitPlan:
     def computed_elements(self) -> int:
         """The length that the unit would have if none of it were quantised."""
         return sum(round_up(tensor.elements, ALIGNMENT) for tensor in self.unit.tensors)
+
+    @property
+    def pieced_elements(self) -> int:
+        """The room that its quantised tensors take once they are decoded, if that of `experts` is one piece."""
+        whole = sum(round_up(each.elements, ALIGNMENT) for each in self.experts)
+        pieces = (piece_experts(each.shape) * math.prod(each.shape[1:]) for each in self.experts)
+        return self.unit.widened_elements - whole + round_up(max(pieces, default=0), ALIGNMENT)
 
     def trains(self, tensor: Tensor) -> bool:
         own = self.adapter or self
@@ -125,7 +135,9 @@ def plan_units(
         exact = [each for each in unit.tensors if dtype != torch.float32 and keeps_fp32(staged.model, each.name)]
         count = sum(adapter.parameters_of(each) if adapter else each.elements for each in trained)
         names = frozenset(frozen & {tensor.name for tensor in unit.tensors})
-        return UnitPlan(unit, names, tuple(exact), tuple(segments), tuple(matrices), count)
+        quantised = (each for each in unit.tensors if each.quantisation)
+        experts = tuple(each for each in quantised if is_grouped_weight(staged.module_of(each.name), each.name))
+        return UnitPlan(unit, names, tuple(exact), tuple(segments), tuple(matrices), count, experts=experts)
 
     plans = []
     for index, unit in enumerate(layout.units):

@@ -36,7 +36,8 @@ def advice(
         sentences.append("A larger --batch-size would hide more of the copies to and from the GPU.")
     if figures["bottleneck"] == "compute" and prediction.target.on_gpu and options.torch_compile is False:
         sentences.append("--torch-compile would shorten the compute.")
-    return [*sentences, *prediction.fitting.placement.advice, *prediction.fitting.notices]
+    fitting = prediction.fitting
+    return [*sentences, *fitting.batch_plan.notices, *fitting.placement.advice, *fitting.notices]
 
 
 def _with_lean(figures: dict[str, Any], flags: str, lean: dict[str, Any]) -> str:

@@ -25,6 +25,7 @@ from megatrain_tiered.sizing.arithmetic import (
     Products,
     products_of,
     update_bytes,
+    widening_bytes,
 )
 from megatrain_tiered.sizing.choices import BatchPlan
 from megatrain_tiered.sizing.gpus import FLASH_OVER_CUDNN
@@ -34,7 +35,6 @@ from megatrain_tiered.sizing.workload import Workload
 _SCORE_BYTES = 48  # moved in forward for each score that no fused kernel takes care of
 _ATTENTION_BACKWARD = 2.5  # times its forward
 _SINK_PASSES = 32  # over the queries, for the copies and the scaling around attention with sinks
-_WIDENING_BYTES = 14  # moved for each quantised element, by the sizes of the operators' tensors
 _CPU_EFFICIENCY = 0.7  # of a step, against trials that reuse their tensors
 
 
@@ -100,8 +100,11 @@ class Costs:
             / self._speeds.matrix_flops
         )
 
-    def widening_seconds(self, stage: int) -> float:
-        return self._moving(_WIDENING_BYTES * self._workload.scheduler.units[stage].widened)
+    def widening_seconds(self, stage: int) -> tuple[float, float]:
+        """Estimate the widening when the stage begins, and that in each forward, recompute and backward of a visit."""
+        plan, seconds = self._workload.plans[stage], self._moving(widening_bytes(self._workload, self._compiled))
+        pieced = sum(each.elements for each in plan.experts if self._batch_plan.in_pieces)
+        return seconds * (self._workload.scheduler.units[stage].widened - pieced), seconds * pieced
 
     def _slices(self, batch: MicroBatch) -> int:
         length = batch.input_ids.shape[1]

@@ -164,10 +164,10 @@ class StepSimulator:
         if action in VISITS:
             index, backward = self._done + operation.micro_batch, action is Action.BACKWARD
             cost = self.costs.visits[stage][index]
-            widening = self.costs.widening_seconds(stage) if operation.micro_batch == operation.part == 0 else 0.0
             slices = self.costs.slices[index] if 0 < stage < scheduler.head else 1
             shares, recomputes = slice_shares(slices, backward=backward), self._recomputes(stage)
-            share = shares[operation.part] / sum(shares)
+            share, (whole, pieces) = shares[operation.part] / sum(shares), self.costs.widening_seconds(stage)
+            widening = whole * (operation.micro_batch == operation.part == 0) + pieces * (1 + (backward and recomputes))
             if not backward:
                 return [widening + share * cost.forward]
             copies_input = recomputes and stage and operation.part == 0

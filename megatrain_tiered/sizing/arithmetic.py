@@ -11,6 +11,7 @@ from megatrain_tiered.store.adapter import FACTOR_SUFFIXES
 PASSES = {False: 3.5, True: 0.75}
 ADAPTER_PASSES = {False: 2.5, True: 1.5}  # in all: A reads its input, and B's result is written and added
 LOGIT_BYTES = {False: 40, True: 10}  # moved for each logit, by the loss and its gradient
+_WIDENING_BYTES = {False: 14, True: 3}  # moved for each quantised element, by the sizes of the operators' tensors
 _UPDATE_BYTES = {False: 96, True: 30}  # moved for each parameter by fp32 AdamW
 _EAGER_ROUNDING_BYTES = {REMAINDER_8: 360, MOMENT_SCALES: 900}  # more, by the sizes of the operators' tensors
 _EXPERT_EFFICIENCY = 0.94  # of grouped products, against one large one
@@ -38,6 +39,11 @@ def update_bytes(workload: Workload, compiled: bool) -> float:
     return _UPDATE_BYTES[False] + max(_EAGER_ROUNDING_BYTES.get(plane, 0) for plane in planes)
 
 
+def widening_bytes(workload: Workload, compiled: bool) -> int:
+    """Estimate the device's memory traffic for widening one element."""
+    return _WIDENING_BYTES[compiled and not workload.footprint.widening_bytes[True]]
+
+
 def bytes_spared_by_compiling(workload: Workload, tokens: float, whole_tokens: float) -> float:
     """Estimate the memory traffic that compiling saves in a step of `tokens`, `whole_tokens` of them not sliced."""
     footprint, widths = workload.footprint, 0.0
@@ -49,6 +55,8 @@ def bytes_spared_by_compiling(workload: Workload, tokens: float, whole_tokens: f
     layers = 4 * whole_tokens * widths * workload.scheduler.item_bytes  # forward, recompute, and twice in backward
     trained = sum(plan.trained_parameters for plan in workload.plans) / workload.scheduler.ranks
     logits = tokens * footprint.vocabulary * (LOGIT_BYTES[False] - LOGIT_BYTES[True])
+    widened = 2 * sum(plan.unit.widened_elements for plan in workload.plans)
+    layers += widened * (widening_bytes(workload, False) - widening_bytes(workload, True))
     return layers + logits + trained * (update_bytes(workload, False) - update_bytes(workload, True))
 
 

@@ -53,7 +53,7 @@ class Resources:
     host: HostBudget
     resident_bytes: int  # of host memory, by this rank before it has buffers or a cache
     io: str
-    speeds: Callable[[], Speeds]  # called only for long sequences
+    speeds: Callable[[], Speeds]  # a trial, so called only for a choice that rests on it
 
     @property
     def on_gpu(self) -> bool:
@@ -66,6 +66,7 @@ class BatchPlan:
     loss_slice_tokens: int
     layer_slice_tokens: int | None  # a longer micro-batch runs in slices
     swap_from: int | None  # the token from which such slices keep their attention's output
+    in_pieces: bool  # whether quantised experts are widened a few at a time for each product, and not once a layer
     step_tokens: int  # the most, padding included
     scheduler: Scheduler
     sizes: BufferSizes
@@ -75,6 +76,11 @@ class BatchPlan:
     def device_bytes(self) -> int:
         """The memory that must fit on the device. It is that of an eager run, since compiling may fail."""
         return self.needs[False].recomputing
+
+    @property
+    def notices(self) -> list[str]:
+        pieces = "Each micro-batch widens the experts anew, a few at a time. That costs compute, but saves memory."
+        return [pieces] * self.in_pieces
 
     @property
     def rounding(self) -> dict[str, Any]:
@@ -88,17 +94,21 @@ class BatchPlan:
         }
 
 
-def plan_batches(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> BatchPlan:
+def plan_batches(
+    workload: Workload, resources: Resources, earlier: Mapping[str, Any], *, in_pieces: bool = False
+) -> BatchPlan:
     """Cut a step into micro-batches and slices, as in `earlier`, the `rounding` of a resumed run.
 
     May raise BudgetError.
     """
-    batch_plan = cut_step(workload, resources, earlier)
+    batch_plan = cut_step(workload, resources, earlier, in_pieces=in_pieces)
     saves = batch_plan.layer_slice_tokens and workload.scheduler.trains
     return _with_saved_attention(workload, resources, batch_plan) if saves else batch_plan
 
 
-def cut_step(workload: Workload, resources: Resources, earlier: Mapping[str, Any]) -> BatchPlan:
+def cut_step(
+    workload: Workload, resources: Resources, earlier: Mapping[str, Any], *, in_pieces: bool = False
+) -> BatchPlan:
     """Do all of `plan_batches` that decides whether a step fits. Saved attention takes only what is then left."""
     options, longest, most = workload.options, workload.longest, MICRO_BATCH_TOKENS[resources.device]
     sequences = options.micro_batch_size or earlier.get("micro_batch_size")
@@ -114,7 +124,10 @@ def cut_step(workload: Workload, resources: Resources, earlier: Mapping[str, Any
         loss_tokens = earlier["loss_slice_tokens"] if same else max(64, logits // workload.footprint.vocabulary)
         # Several long rows would lose the fused kernels in slices, if they were joined.
         grouping = Grouping(sequences, tokens, joined=isolated or (joins and not (sequences and sliced)))
-        return _sized(workload, resources, grouping, loss_tokens, tokens if sliced else None, None, window=window)
+        slice_tokens = tokens if sliced else None
+        return _sized(
+            workload, resources, grouping, loss_tokens, slice_tokens, None, window=window, in_pieces=in_pieces
+        )
 
     def best(tokens: int, window: bool) -> BatchPlan:
         whole = cut(tokens, False, window)
@@ -148,6 +161,8 @@ def cut_step(workload: Workload, resources: Resources, earlier: Mapping[str, Any
             )
         elif paged.grouping.tokens > batch_plan.grouping.tokens * (1 if earlier else 2):
             batch_plan = paged
+    if workload.has_pieces and not in_pieces and not _fits(workload, resources, batch_plan):
+        return cut_step(workload, resources, earlier, in_pieces=True)
     if resources.on_gpu and batch_plan.sizes.nbytes > resources.gpu_bytes:
         allowed = format_size(resources.gpu_bytes)
         raise BudgetError(
@@ -206,6 +221,7 @@ def _sized(
     swap_from: int | None,
     *,
     window: bool,
+    in_pieces: bool,
 ) -> BatchPlan:
     bounds = [grouping.most_tokens(each, workload.rows) for each in workload.fullest]
     micro_tokens, step_tokens = map(max, zip(*bounds, strict=True))
@@ -236,6 +252,8 @@ def _sized(
         optimizer_bytes=workload.optimizer_bytes,
         joined=most_joined(scheduler, resources),
     )
+    if in_pieces:
+        sizes = replace(sizes, widened=max(plan.pieced_elements for plan in workload.plans))
     working = partial(
         workload.footprint.working,
         micro_tokens=micro_tokens,
@@ -245,6 +263,7 @@ def _sized(
         length=length,
         loss_tokens=loss_tokens,
         window=window,
+        in_pieces=in_pieces,
     )
     cache_bytes = max(QUEUE_SLOTS, scheduler.smallest_cache_slots) * chunk_bytes if resources.io == "gds" else 0
     return BatchPlan(
@@ -252,6 +271,7 @@ def _sized(
         loss_slice_tokens=loss_tokens,
         layer_slice_tokens=slice_tokens,
         swap_from=swap_from,
+        in_pieces=in_pieces,
         step_tokens=step_tokens,
         scheduler=scheduler,
         sizes=sizes,
@@ -265,8 +285,8 @@ def _with_saved_attention(workload: Workload, resources: Resources, plain: Batch
     assert size
 
     def swapping(first: int) -> BatchPlan:
-        window = bool(plain.scheduler.pane_bytes)
-        return _sized(workload, resources, plain.grouping, plain.loss_slice_tokens, size, first, window=window)
+        alike = {"window": bool(plain.scheduler.pane_bytes), "in_pieces": plain.in_pieces}
+        return _sized(workload, resources, plain.grouping, plain.loss_slice_tokens, size, first, **alike)
 
     first = 0
     if len(workload.scheduler.backward_layers) > 2:  # what the last two save never moves

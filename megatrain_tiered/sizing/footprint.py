@@ -19,7 +19,7 @@ from megatrain_tiered.model.skeleton import entry_of
 from megatrain_tiered.model.stages import StagedModel
 from megatrain_tiered.model.units import UnitPlan
 from megatrain_tiered.sizing.layer_trial import LayerTrial
-from megatrain_tiered.store.widening import temporary_bytes
+from megatrain_tiered.store.widening import fuses, temporary_bytes
 
 _TRIAL_TOKENS, _FEWEST_TOKENS = 32, 2  # one token alone may take a model's code for generating
 # By whether the kernels are compiled:
@@ -67,7 +67,7 @@ class Footprint:
     layer_gradient_bytes: dict[bool, int]  # of weights, that exist on their own at once; by the same
     outer_tensor_bytes: int
     merged_bytes: int  # of a stage's weights that are added to their adapters for each call
-    widening_bytes: int  # to decode a piece of a quantised tensor
+    widening_bytes: dict[bool, int]  # of temporaries, to decode a quantised tensor
     logit_bytes: dict[bool, int]
     hidden_bytes: int
     vocabulary: int
@@ -87,6 +87,7 @@ class Footprint:
         length: int,
         loss_tokens: int,
         window: bool,
+        in_pieces: bool,
     ) -> Needs:
         """Estimate an operation's memory.
 
@@ -106,7 +107,8 @@ class Footprint:
         lasting = self.arguments.at(
             min(most, step_tokens) if window and self.remakes_arguments else step_tokens, length
         )
-        needs = (max(each, head, hidden, self.widening_bytes) for each in (saved + backward, backward))
+        widening = self.widening_bytes[compiled]
+        needs = (max(each + in_pieces * widening, head, hidden, widening) for each in (saved + backward, backward))
         return Needs(*map(math.ceil, needs)).plus(
             math.ceil(hidden + 2 * layer_tokens * self.hidden_bytes + lasting + self.index_bytes * step_tokens)
         )
@@ -180,6 +182,7 @@ def measure_footprint(
         eager if nbytes is None else _Growth(nbytes / tokens + copies_bytes, 0)
         for eager, nbytes in zip(growths, if_compiled, strict=True)
     ]
+    widening_bytes = max(temporary_bytes(tensor, device) for plan in plans for tensor in plan.unit.tensors)
     return Footprint(
         saved={False: growths, True: compiled_growths},
         row_bytes=max(
@@ -195,7 +198,7 @@ def measure_footprint(
             sum(dtype.itemsize * each.elements for each in plan.unit.tensors if each.name in staged.derived)
             for plan in plans
         ),
-        widening_bytes=max(temporary_bytes(tensor, device) for plan in plans for tensor in plan.unit.tensors),
+        widening_bytes={False: widening_bytes, True: 0 if fuses(device, dtype) else widening_bytes},
         logit_bytes={compiled: nbytes + softcap_bytes for compiled, nbytes in _LOGIT_BYTES.items()},
         hidden_bytes=staged.width * dtype.itemsize,
         vocabulary=config.vocab_size,

@@ -13,7 +13,7 @@ from megatrain_tiered.common.quantities import ceil_div, round_up
 from megatrain_tiered.operations import accesses_of
 from megatrain_tiered.planes import ACTIVATION
 from megatrain_tiered.schedule import Scheduler
-from megatrain_tiered.sizing.arithmetic import products_of
+from megatrain_tiered.sizing.arithmetic import products_of, widening_bytes
 from megatrain_tiered.sizing.choices import BatchPlan
 from megatrain_tiered.sizing.speeds import Speeds
 from megatrain_tiered.sizing.workload import Workload
@@ -78,13 +78,20 @@ def repeated_chunks(scheduler: Scheduler, plan: BatchPlan) -> int:
     return chunks * (plan.sizes.step_bytes // scheduler.pass_bytes) // _ACCESSES_PER_CHUNK
 
 
-def step_seconds(workload: Workload, scheduler: Scheduler, slots: int, host_tier_bytes: int, speeds: Speeds) -> float:
+def step_seconds(
+    workload: Workload, plan: BatchPlan, scheduler: Scheduler, slots: int, host_tier_bytes: int, speeds: Speeds
+) -> float:
     """Estimate an average step. In forward and in backward, the slowest of compute, disk and copies sets the pace."""
     footprint, lengths = workload.footprint, workload.lengths[0]
     tokens = int(min(workload.rows, len(lengths)) * lengths.mean())
     used = sum(products_of(plan, footprint.needless, footprint.expert_share).used for plan in workload.plans[1:])
     count = ceil_div(step_bytes := tokens * footprint.hidden_bytes, scheduler.pass_bytes or step_bytes)
     forward = 2 * tokens / count * used / (_EFFICIENCY * speeds.matrix_flops)
+    if plan.in_pieces:
+        at_once = plan.layer_slice_tokens or plan.grouping.most_tokens(workload.fullest[0], workload.rows)[0]
+        elements = sum(tensor.elements for unit in workload.plans for tensor in unit.experts)
+        moved_bytes = elements * widening_bytes(workload, bool(workload.options.torch_compile))
+        forward += ceil_div(tokens // count, at_once) * moved_bytes / speeds.memory_bytes_per_second
     step = scheduler.step([step_bytes // count], update=True)
     sizes, room_bytes = {chunk: size for chunk, _, size in accesses_of(step)}, slots * scheduler.chunk_bytes
     nbytes, saved_bytes = sum(sizes.values()), sum(size for chunk, size in sizes.items() if chunk.plane == ACTIVATION)

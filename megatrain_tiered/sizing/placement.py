@@ -5,7 +5,7 @@ a step writes nothing.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from megatrain_tiered.cache.residency import keeps_all_changed
@@ -16,6 +16,7 @@ from megatrain_tiered.planes import ACTIVATION, SPILLS
 from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.sizing import choices, passes
 from megatrain_tiered.sizing.choices import GPU_WORKSPACE_BYTES, QUEUE_SLOTS, BatchPlan, Resources, slots_for_all
+from megatrain_tiered.sizing.speeds import Speeds
 from megatrain_tiered.sizing.tier_choice import Filled, Pool
 from megatrain_tiered.sizing.tier_sharing import TierSharing
 from megatrain_tiered.sizing.workload import Workload
@@ -61,14 +62,32 @@ def place(workload: Workload, resources: Resources, plan: BatchPlan, tried: Warm
         options += filter(None, [next((each for each in tries if _writes_nothing(each, plan)), None)])
     if not options:  # a smaller micro-batch rounds differently, so memory for the cache must not choose it
         return replace(whole, sparing_rows=passes.fitting_rows(workload, plan, whole.tier_room_bytes))
-    speeds = resources.speeds()
-    speeds = replace(speeds, disk_bytes_per_second=speeds.disk_bytes_per_second / resources.host.sharers)
-
-    def seconds(each: Placement) -> float:
-        return passes.step_seconds(workload, each.scheduler, each.slots, each.host_tier.nbytes, speeds)
-
+    seconds = partial(_seconds, workload, _own_speeds(resources), plan)
     gain = seconds(best := min(options, key=seconds)) / seconds(whole)
     return replace(whole, spilling_gain=gain) if gain > passes.SPILLING_GAIN else best
+
+
+def place_and_widen(workload: Workload, resources: Resources, plan: BatchPlan) -> tuple[BatchPlan, Placement]:
+    """Like `place`, but widen experts in pieces if the memory that this frees saves more of the disk's time."""
+    resources = replace(resources, speeds=cache(resources.speeds))  # one trial for both
+    placement = place(workload, resources, plan)
+    needs_disk = plan.scheduler.trains and placement.slots < placement.useful_slots
+    if plan.in_pieces or not (workload.has_pieces and needs_disk):
+        return plan, placement
+    pieced = choices.plan_batches(workload, resources, plan.rounding, in_pieces=True)
+    if pieced.rounding != plan.rounding or pieced.device_bytes >= plan.device_bytes:  # no timing may choose a rounding
+        return plan, placement
+    options = (plan, placement), (pieced, place(workload, resources, pieced))
+    return min(options, key=lambda each: _seconds(workload, _own_speeds(resources), *each))
+
+
+def _own_speeds(resources: Resources) -> Speeds:
+    speeds = resources.speeds()
+    return replace(speeds, disk_bytes_per_second=speeds.disk_bytes_per_second / resources.host.sharers)
+
+
+def _seconds(workload: Workload, speeds: Speeds, plan: BatchPlan, placed: Placement) -> float:
+    return passes.step_seconds(workload, plan, placed.scheduler, placed.slots, placed.host_tier.nbytes, speeds)
 
 
 def _shape(scheduler: Scheduler, plan: BatchPlan) -> list[int]:

@@ -61,6 +61,11 @@ class Workload:
         """Whether padding the training data would cost more than the faster kernels for full rows save."""
         return bool(self.lengths[0].mean() < (1 - _NEGLIGIBLE_PADDING) * self.lengths[0].max())
 
+    @cached_property
+    def has_pieces(self) -> bool:
+        """Whether widening its experts in pieces would save memory."""
+        return max(plan.pieced_elements for plan in self.plans) < max(unit.widened for unit in self.scheduler.units)
+
     @property
     def rows(self) -> int:
         """The most rows that this rank gets in a step."""

@@ -4,20 +4,24 @@ FP8 has a byte for each element, in their order. MXFP4 keeps a stack of (inputs,
 two codes in a byte, the low half first, and its scales in that order too.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
 
+from megatrain_tiered.chunks import cut
 from megatrain_tiered.common.quantities import ceil_div
 from megatrain_tiered.store.layout import MXFP4, SCALE_BYTES, Quantisation, Tensor
 
 Reader = Callable[[int, int], torch.Tensor]
 """From a start and a stop to those elements of a flattened tensor."""
+Widen = Callable[[Tensor, torch.Tensor, torch.Tensor, int], None]
+"""A function that does what `widen` does."""
 
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # an FP4 value's magnitude, by its low three bits
-_PIECE_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}  # that are widened at once, unless a slab has more
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}  # unless a slab has more
 _TEMPORARY_BYTES = 16  # for each of them
 
 
@@ -65,8 +69,11 @@ def stored_decoder(tensor: Tensor, read_bytes: Reader) -> Reader:
     return lambda first, stop: decode(kept, tensor.shape, read_bytes, scales, first, stop)
 
 
-def widen(tensor: Tensor, stored: torch.Tensor, target: torch.Tensor) -> None:
-    """Fill the flat `target` from the tensor's range of a weight buffer, where fp32 has the bytes in its upper half."""
+def widen(tensor: Tensor, stored: torch.Tensor, target: torch.Tensor, matrix: int) -> None:
+    """Fill the flat `target` with whole matrices of the tensor, from this one on.
+
+    `stored` is the tensor's range of a weight buffer, where fp32 has the bytes in its upper half.
+    """
     assert tensor.quantisation
     halves = stored.view(torch.int16)[1::2] if stored.dtype == torch.float32 else stored.view(torch.int16)
 
@@ -74,18 +81,23 @@ def widen(tensor: Tensor, stored: torch.Tensor, target: torch.Tensor) -> None:
         return halves[start // 2 : ceil_div(stop, 2)].contiguous().view(torch.uint8).narrow(0, start % 2, stop - start)
 
     slabs, size = stored_decoder(tensor, read_bytes), slab_elements(tensor.quantisation, tensor.shape)
-    count, at_once = tensor.elements // size, max(1, _PIECE_ELEMENTS[target.device.type] // size)
-    for first in range(0, count, at_once):
-        values = slabs(first, stop := min(count, first + at_once))
-        target[first * size : stop * size].view(values.shape).copy_(values)
+    first = matrix * math.prod(tensor.shape[-2:]) // size
+    for low, high in cut(len(target) // size, max(1, _ELEMENTS_AT_ONCE[target.device.type] // size)):
+        values = slabs(first + low, first + high)
+        target[low * size : high * size].view(values.shape).copy_(values)
 
 
 def temporary_bytes(tensor: Tensor, device: str) -> int:
     """Return the most memory that `widen` takes on this type of device, which is none for a plain tensor."""
     if not tensor.quantisation:
         return 0
-    piece = max(_PIECE_ELEMENTS[device], slab_elements(tensor.quantisation, tensor.shape))
-    return _TEMPORARY_BYTES * min(piece, tensor.elements)
+    at_once = max(_ELEMENTS_AT_ONCE[device], slab_elements(tensor.quantisation, tensor.shape))
+    return _TEMPORARY_BYTES * min(at_once, tensor.elements)
+
+
+def fuses(device: str, dtype: torch.dtype) -> bool:
+    """Whether a compiled run widens with one kernel, which needs no temporaries."""
+    return device == "cuda" and dtype == torch.bfloat16
 
 
 def from_slabs(slabs: Reader, size: int) -> Reader:

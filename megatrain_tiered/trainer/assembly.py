@@ -45,7 +45,7 @@ from megatrain_tiered.sizing.budget import HostBudget
 from megatrain_tiered.sizing.choices import BatchPlan, Resources, plan_batches
 from megatrain_tiered.sizing.compile_choice import decided, lack_of_room, wants_compiling
 from megatrain_tiered.sizing.measure import measure_speeds
-from megatrain_tiered.sizing.placement import Placement, place
+from megatrain_tiered.sizing.placement import Placement, place, place_and_widen
 from megatrain_tiered.sizing.workload import Workload, measure_workload, with_options
 from megatrain_tiered.store.metadata import zarr_metadata
 from megatrain_tiered.store.reader import ChunkReader
@@ -150,7 +150,7 @@ def assemble(
             raise BudgetError(f"A row of {workload.longest:,} tokens does not fit. Allow more memory, or shorter rows.")
         workload = with_options(workload, batch_size=workload.filled_rows // 2)
         batch_plan = plan_batches(workload, first_resources, earlier)
-    placement = place(workload, first_resources, batch_plan)
+    batch_plan, placement = place_and_widen(workload, first_resources, batch_plan)
     if isinstance(chunks, Writer):
         _prepare_masters(chunks, inputs, workload.scheduler, options.seed)
     hardware.release_cached(device)
@@ -167,7 +167,7 @@ def assemble(
             now := resources(), resident_bytes=now.resident_bytes - (0 if on_gpu else batch_plan.sizes.nbytes)
         )
         placement = place(workload, last_resources, batch_plan, tried)
-    for sentence in placement.advice if ranks.leads else ():
+    for sentence in (*batch_plan.notices, *placement.advice) if ranks.leads else ():
         logger.info("%s", sentence)
     engine, cache_bytes, pinned = _engine(stack, chunks, options, all_units(workload.plans), placement, compute)
     stack.enter_context(hardware.growing_segments(device))
@@ -257,7 +257,7 @@ def _compute(
         router=RouterLoss.of(staged, config),
         sliced=sliced,
         kernels=eager_kernels(optimizer_class(workload.options)(batch_plan.sizes.staged, staged.device)),
-        weights=StageWeights(buffers, plans, workload.footprint.needless),
+        weights=StageWeights(buffers, plans, workload.footprint.needless, in_pieces=batch_plan.in_pieces),
         streams=Streams(staged.device),
         buffers=buffers,
         ranks=ranks,

@@ -40,7 +40,7 @@ def release(folder, name, quantisation, block):
 
 @pytest.mark.parametrize(("name", "quantisation", "block"), RELEASES.values(), ids=RELEASES)
 def test_a_kept_base_gives_the_result_of_its_widened_copy(tmp_path, monkeypatch, device, name, quantisation, block):
-    monkeypatch.setattr("megatrain_tiered.store.widening._PIECE_ELEMENTS", {"cpu": 1500, "cuda": 1500})
+    monkeypatch.setattr("megatrain_tiered.store.widening._ELEMENTS_AT_ONCE", {"cpu": 1500, "cuda": 1500})
     source, results = release(tmp_path / "source", name, quantisation, block), []
     options = {"lora_r": 4, "max_steps": 3, "learning_rate": 1e-2, "device": device, "micro_batch_size": 2}
     options["compute_dtype"] = "fp32" if name in ("llama", "deepseek_v3") else "bf16"
