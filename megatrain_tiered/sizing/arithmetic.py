@@ -11,7 +11,7 @@ from megatrain_tiered.store.adapter import FACTOR_SUFFIXES
 PASSES = {False: 3.5, True: 0.75}
 ADAPTER_PASSES = {False: 2.5, True: 1.5}  # in all: A reads its input, and B's result is written and added
 LOGIT_BYTES = {False: 40, True: 10}  # moved for each logit, by the loss and its gradient
-_WIDENING_BYTES = {False: 14, True: 3}  # moved for each quantised element, by the sizes of the operators' tensors
+_WIDENING_BYTES = {False: 40, True: 4}  # that could be moved while one element is widened
 _UPDATE_BYTES = {False: 96, True: 30}  # moved for each parameter by fp32 AdamW
 _EAGER_ROUNDING_BYTES = {REMAINDER_8: 360, MOMENT_SCALES: 900}  # more, by the sizes of the operators' tensors
 _EXPERT_EFFICIENCY = 0.94  # of grouped products, against one large one
@@ -40,7 +40,7 @@ def update_bytes(workload: Workload, compiled: bool) -> float:
 
 
 def widening_bytes(workload: Workload, compiled: bool) -> int:
-    """Estimate the device's memory traffic for widening one element."""
+    """Estimate the time to widen one element, as the bytes that the device's memory moves in it."""
     return _WIDENING_BYTES[compiled and not workload.footprint.widening_bytes[True]]
 
 

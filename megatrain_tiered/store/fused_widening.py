@@ -10,7 +10,7 @@ import triton.language as tl
 from megatrain_tiered.store.layout import CODE_BITS, MXFP4, Tensor
 
 _EXPONENT_BITS = {"e2m1": 2, "e4m3": 4, "e5m2": 5}
-_TILES = {4: (64, 32), 8: (16, 128)}  # rows and bytes of one program, by the bits of a code
+_TILES = {4: (128, 32), 8: (8, 256)}  # rows and bytes of one program, by the bits of a code. The best of six each
 
 
 def widen_fused(tensor: Tensor, stored: torch.Tensor, target: torch.Tensor, matrix: int) -> None:
