@@ -36,7 +36,7 @@ class BufferSizes:
     """The sizes of the device buffers: in elements, unless the name says bytes."""
 
     weights: int
-    widened: int  # one stage's quantised tensors, decoded, or of its experts one piece
+    widened: int  # one stage's quantised tensors, decoded. Experts in pieces share the room of one
     exact: int
     accumulators: tuple[int, ...]
     tied_accumulator: int

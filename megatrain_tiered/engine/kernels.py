@@ -10,6 +10,7 @@ from megatrain_tiered.common.compiling import compiled
 from megatrain_tiered.model import attention
 from megatrain_tiered.model.kernel_choice import Scoring, has_fused_kernel
 from megatrain_tiered.model.loss import Criterion, log_probabilities, summed_cross_entropy
+from megatrain_tiered.model.skeleton import first_line
 from megatrain_tiered.model.stages import LayerRunner, StagedModel, run_layer
 from megatrain_tiered.optim.optimizer import Optimizer
 from megatrain_tiered.store.layout import Tensor
@@ -17,6 +18,10 @@ from megatrain_tiered.store.widening import Widen, fuses, widen
 
 _NOT_PLAIN = ("sliding_window", "softcap", "s_aux")
 _ATTENTION_NAMES = ("linear_attn", "self_attn")
+
+
+class CompilingError(RuntimeError):
+    """A kernel of our own could not be built."""
 
 
 class Kernels(NamedTuple):
@@ -62,9 +67,12 @@ def compiled_kernels(staged: StagedModel, eager: Kernels) -> Kernels:
 def _widen_compiled(tensor: Tensor, stored: torch.Tensor, target: torch.Tensor, matrix: int) -> None:
     if not fuses(target.device.type, target.dtype):
         return widen(tensor, stored, target, matrix)
-    from megatrain_tiered.store.fused_widening import widen_fused
+    try:
+        from megatrain_tiered.store.fused_widening import widen_fused
 
-    return widen_fused(tensor, stored, target, matrix)
+        return widen_fused(tensor, stored, target, matrix)
+    except Exception as error:  # Triton and the C compiler that it calls fail in many ways
+        raise CompilingError(first_line(error)) from error
 
 
 def _linear_attentions(staged: StagedModel) -> list[torch.nn.Module]:

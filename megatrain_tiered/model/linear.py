@@ -20,9 +20,8 @@ _LOOKUP_TOKENS = 16384  # whose gradient exists in fp32 at once
 class Route(NamedTuple):
     total: Tensor | None  # None if the weight is frozen
     fill: float | None = None  # if given, the product is not computed, and its result is this value
-    pieces: Callable[[int, int], Tensor] | None = (
-        None  # if given, the weight has no values, and this makes some experts'
-    )
+    # If given, the weight is a placeholder, and this widens its experts from a first to a stop.
+    pieces: Callable[[int, int], Tensor] | None = None
 
 
 _routes: dict[int, Route] = {}

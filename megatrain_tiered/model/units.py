@@ -61,7 +61,7 @@ class UnitPlan:
     matrices: tuple[Tensor, ...] = ()  # that the optimizer needs whole
     own_trained_parameters: int = 0
     adapter: "UnitPlan | None" = None  # the unit that trains beside this one
-    experts: tuple[Tensor, ...] = ()  # quantised, and of use a piece at a time
+    experts: tuple[Tensor, ...] = ()  # the quantised tensors that can be widened in pieces
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -75,7 +75,7 @@ class UnitPlan:
 
     @property
     def pieced_elements(self) -> int:
-        """The room that its quantised tensors take once they are decoded, if that of `experts` is one piece."""
+        """The room for its widened tensors, if `experts` share that of one piece."""
         whole = sum(round_up(each.elements, ALIGNMENT) for each in self.experts)
         pieces = (piece_experts(each.shape) * math.prod(each.shape[1:]) for each in self.experts)
         return self.unit.widened_elements - whole + round_up(max(pieces, default=0), ALIGNMENT)

@@ -25,7 +25,7 @@ from megatrain_tiered.sizing.arithmetic import (
     Products,
     products_of,
     update_bytes,
-    widening_bytes,
+    widening_traffic,
 )
 from megatrain_tiered.sizing.choices import BatchPlan
 from megatrain_tiered.sizing.gpus import FLASH_OVER_CUDNN
@@ -102,7 +102,7 @@ class Costs:
 
     def widening_seconds(self, stage: int) -> tuple[float, float]:
         """Estimate the widening when the stage begins, and that in each forward, recompute and backward of a visit."""
-        plan, seconds = self._workload.plans[stage], self._moving(widening_bytes(self._workload, self._compiled))
+        plan, seconds = self._workload.plans[stage], self._moving(widening_traffic(self._workload, self._compiled))
         pieced = sum(each.elements for each in plan.experts if self._batch_plan.in_pieces)
         return seconds * (self._workload.scheduler.units[stage].widened - pieced), seconds * pieced
 

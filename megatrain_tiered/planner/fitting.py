@@ -13,7 +13,8 @@ from megatrain_tiered.planner.target import Target
 from megatrain_tiered.sizing.budget import HostBudget
 from megatrain_tiered.sizing.choices import BatchPlan, Resources, cut_step, plan_batches, spare_gpu_bytes
 from megatrain_tiered.sizing.compile_choice import COMPILER_BYTES, decided, lack_of_room, wants_compiling
-from megatrain_tiered.sizing.placement import Placement, place, place_and_widen
+from megatrain_tiered.sizing.placement import Placement, place
+from megatrain_tiered.sizing.widening_choice import with_quicker_widening
 from megatrain_tiered.sizing.workload import Workload
 
 _GPU_SIZES = range(0, 1 << 50, GIB // 16)
@@ -63,9 +64,9 @@ def fit_into(workload: Workload, resources: Resources, earlier: Mapping[str, Any
         needed_bytes = _least_gpu_bytes(workload, resources, earlier)
         problems.append(_gpu_problem(workload, resources, earlier, needed_bytes))
         resources = replace(resources, gpu_bytes=needed_bytes)
-    batch_plan = plan_batches(workload, resources, earlier)
+    batch_plan = with_quicker_widening(workload, resources, plan_batches(workload, resources, earlier))
     try:
-        return Fitting(resources, *place_and_widen(workload, resources, batch_plan), problems)
+        return Fitting(resources, batch_plan, place(workload, resources, batch_plan), problems)
     except BudgetError as error:
         cache_bytes = host.cache_bytes or host.smallest_cache_bytes
         ample = replace(host, given_bytes=None, usable_bytes=_BOUNDLESS, cache_bytes=cache_bytes)

@@ -39,9 +39,9 @@ def update_bytes(workload: Workload, compiled: bool) -> float:
     return _UPDATE_BYTES[False] + max(_EAGER_ROUNDING_BYTES.get(plane, 0) for plane in planes)
 
 
-def widening_bytes(workload: Workload, compiled: bool) -> int:
+def widening_traffic(workload: Workload, compiled: bool) -> int:
     """Estimate the time to widen one element, as the bytes that the device's memory moves in it."""
-    return _WIDENING_BYTES[compiled and not workload.footprint.widening_bytes[True]]
+    return _WIDENING_BYTES[compiled and workload.footprint.fuses_widening]
 
 
 def bytes_spared_by_compiling(workload: Workload, tokens: float, whole_tokens: float) -> float:
@@ -56,7 +56,7 @@ def bytes_spared_by_compiling(workload: Workload, tokens: float, whole_tokens: f
     trained = sum(plan.trained_parameters for plan in workload.plans) / workload.scheduler.ranks
     logits = tokens * footprint.vocabulary * (LOGIT_BYTES[False] - LOGIT_BYTES[True])
     widened = 2 * sum(plan.unit.widened_elements for plan in workload.plans)
-    layers += widened * (widening_bytes(workload, False) - widening_bytes(workload, True))
+    layers += widened * (widening_traffic(workload, False) - widening_traffic(workload, True))
     return layers + logits + trained * (update_bytes(workload, False) - update_bytes(workload, True))
 
 

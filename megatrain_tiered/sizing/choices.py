@@ -110,6 +110,34 @@ def cut_step(
     workload: Workload, resources: Resources, earlier: Mapping[str, Any], *, in_pieces: bool = False
 ) -> BatchPlan:
     """Do all of `plan_batches` that decides whether a step fits. Saved attention takes only what is then left."""
+    batch_plan = _cut(workload, resources, earlier, in_pieces)
+    if workload.has_pieces and not in_pieces:
+        pieced = _cut(workload, resources, earlier, True)
+        batch_plan = pieced if _needs_pieces(workload, resources, earlier, batch_plan, pieced) else batch_plan
+    if resources.on_gpu and batch_plan.sizes.nbytes > resources.gpu_bytes:
+        allowed = format_size(resources.gpu_bytes)
+        raise BudgetError(
+            f"This run needs about {format_size(batch_plan.device_bytes)} on the GPU, but --gpu-memory and the free "
+            f"memory allow {allowed}. Raise --gpu-memory, or lower --batch-size or --max-length."
+        )
+    return batch_plan
+
+
+def _needs_pieces(
+    workload: Workload, resources: Resources, earlier: Mapping[str, Any], whole: BatchPlan, pieced: BatchPlan
+) -> bool:
+    """Whether a widened layer leaves no room for a step, for an earlier rounding, or for half a usual micro-batch."""
+
+    def repeats(batch_plan: BatchPlan) -> bool:
+        return bool(earlier) and all(earlier.get(key, value) == value for key, value in batch_plan.rounding.items())
+
+    if not _fits(workload, resources, whole):
+        return _fits(workload, resources, pieced) or pieced.device_bytes < whole.device_bytes
+    tokens = min(pieced.grouping.tokens, MICRO_BATCH_TOKENS[resources.device])
+    return not repeats(whole) and (repeats(pieced) or tokens > 2 * whole.grouping.tokens)
+
+
+def _cut(workload: Workload, resources: Resources, earlier: Mapping[str, Any], in_pieces: bool) -> BatchPlan:
     options, longest, most = workload.options, workload.longest, MICRO_BATCH_TOKENS[resources.device]
     sequences = options.micro_batch_size or earlier.get("micro_batch_size")
     tokens = earlier.get("micro_batch_tokens") or (
@@ -161,14 +189,6 @@ def cut_step(
             )
         elif paged.grouping.tokens > batch_plan.grouping.tokens * (1 if earlier else 2):
             batch_plan = paged
-    if workload.has_pieces and not in_pieces and not _fits(workload, resources, batch_plan):
-        return cut_step(workload, resources, earlier, in_pieces=True)
-    if resources.on_gpu and batch_plan.sizes.nbytes > resources.gpu_bytes:
-        allowed = format_size(resources.gpu_bytes)
-        raise BudgetError(
-            f"This run needs about {format_size(batch_plan.device_bytes)} on the GPU, but --gpu-memory and the free "
-            f"memory allow {allowed}. Raise --gpu-memory, or lower --batch-size or --max-length."
-        )
     return batch_plan
 
 

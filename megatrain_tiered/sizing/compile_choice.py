@@ -40,10 +40,15 @@ def wants_compiling(
     return total_steps * spared_bytes / memory_bytes_per_second(gpu_name) > _COMPILING_SECONDS
 
 
+def once_warmed_up(resources: Resources, *, compiles: bool) -> Resources:
+    """Estimate the resources once CUDA's libraries have loaded their kernels, and the compiler has run."""
+    loaded_bytes = max(resources.resident_bytes, GPU_RUNTIME_BYTES * resources.on_gpu)
+    return replace(resources, resident_bytes=loaded_bytes + COMPILER_BYTES * compiles)
+
+
 def lack_of_room(workload: Workload, resources: Resources) -> str | None:
     """Return a warning if the host's budget has no room for a compiler that the user did not ask for."""
-    if resources.on_gpu:  # CUDA's libraries load their kernels later
-        resources = replace(resources, resident_bytes=max(resources.resident_bytes, GPU_RUNTIME_BYTES))
+    resources = once_warmed_up(resources, compiles=False)
     lacking = COMPILER_BYTES - host_bytes_to_spare(decided(workload, compiles=True), resources)
     if workload.options.torch_compile is not None or lacking <= 0:
         return None

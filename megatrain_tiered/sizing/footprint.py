@@ -67,7 +67,8 @@ class Footprint:
     layer_gradient_bytes: dict[bool, int]  # of weights, that exist on their own at once; by the same
     outer_tensor_bytes: int
     merged_bytes: int  # of a stage's weights that are added to their adapters for each call
-    widening_bytes: dict[bool, int]  # of temporaries, to decode a quantised tensor
+    widening_bytes: int  # of temporaries, to decode a quantised tensor
+    fuses_widening: bool  # whether a compiled run needs none of those
     logit_bytes: dict[bool, int]
     hidden_bytes: int
     vocabulary: int
@@ -107,7 +108,7 @@ class Footprint:
         lasting = self.arguments.at(
             min(most, step_tokens) if window and self.remakes_arguments else step_tokens, length
         )
-        widening = self.widening_bytes[compiled]
+        widening = 0 if compiled and self.fuses_widening else self.widening_bytes
         needs = (max(each + in_pieces * widening, head, hidden, widening) for each in (saved + backward, backward))
         return Needs(*map(math.ceil, needs)).plus(
             math.ceil(hidden + 2 * layer_tokens * self.hidden_bytes + lasting + self.index_bytes * step_tokens)
@@ -182,7 +183,6 @@ def measure_footprint(
         eager if nbytes is None else _Growth(nbytes / tokens + copies_bytes, 0)
         for eager, nbytes in zip(growths, if_compiled, strict=True)
     ]
-    widening_bytes = max(temporary_bytes(tensor, device) for plan in plans for tensor in plan.unit.tensors)
     return Footprint(
         saved={False: growths, True: compiled_growths},
         row_bytes=max(
@@ -198,7 +198,8 @@ def measure_footprint(
             sum(dtype.itemsize * each.elements for each in plan.unit.tensors if each.name in staged.derived)
             for plan in plans
         ),
-        widening_bytes={False: widening_bytes, True: 0 if fuses(device, dtype) else widening_bytes},
+        widening_bytes=max(temporary_bytes(tensor, device) for plan in plans for tensor in plan.unit.tensors),
+        fuses_widening=fuses(device, dtype),
         logit_bytes={compiled: nbytes + softcap_bytes for compiled, nbytes in _LOGIT_BYTES.items()},
         hidden_bytes=staged.width * dtype.itemsize,
         vocabulary=config.vocab_size,

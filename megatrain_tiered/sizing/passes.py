@@ -13,7 +13,7 @@ from megatrain_tiered.common.quantities import ceil_div, round_up
 from megatrain_tiered.operations import accesses_of
 from megatrain_tiered.planes import ACTIVATION
 from megatrain_tiered.schedule import Scheduler
-from megatrain_tiered.sizing.arithmetic import products_of, widening_bytes
+from megatrain_tiered.sizing.arithmetic import products_of, widening_traffic
 from megatrain_tiered.sizing.choices import BatchPlan
 from megatrain_tiered.sizing.speeds import Speeds
 from megatrain_tiered.sizing.workload import Workload
@@ -88,9 +88,10 @@ def step_seconds(
     count = ceil_div(step_bytes := tokens * footprint.hidden_bytes, scheduler.pass_bytes or step_bytes)
     forward = 2 * tokens / count * used / (_EFFICIENCY * speeds.matrix_flops)
     if plan.in_pieces:
-        at_once = plan.layer_slice_tokens or plan.grouping.most_tokens(workload.fullest[0], workload.rows)[0]
+        sliced = (plan.layer_slice_tokens or 0) * (plan.grouping.sequences or 1)
+        at_once = sliced or plan.grouping.most_tokens(workload.fullest[0], workload.rows)[0]
         elements = sum(tensor.elements for unit in workload.plans for tensor in unit.experts)
-        moved_bytes = elements * widening_bytes(workload, bool(workload.options.torch_compile))
+        moved_bytes = elements * widening_traffic(workload, bool(workload.options.torch_compile))
         forward += ceil_div(tokens // count, at_once) * moved_bytes / speeds.memory_bytes_per_second
     step = scheduler.step([step_bytes // count], update=True)
     sizes, room_bytes = {chunk: size for chunk, _, size in accesses_of(step)}, slots * scheduler.chunk_bytes

@@ -5,7 +5,7 @@ a step writes nothing.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from megatrain_tiered.cache.residency import keeps_all_changed
@@ -62,31 +62,18 @@ def place(workload: Workload, resources: Resources, plan: BatchPlan, tried: Warm
         options += filter(None, [next((each for each in tries if _writes_nothing(each, plan)), None)])
     if not options:  # a smaller micro-batch rounds differently, so memory for the cache must not choose it
         return replace(whole, sparing_rows=passes.fitting_rows(workload, plan, whole.tier_room_bytes))
-    seconds = partial(_seconds, workload, _own_speeds(resources), plan)
+    seconds = partial(rough_seconds, workload, own_speeds(resources), plan)
     gain = seconds(best := min(options, key=seconds)) / seconds(whole)
     return replace(whole, spilling_gain=gain) if gain > passes.SPILLING_GAIN else best
 
 
-def place_and_widen(workload: Workload, resources: Resources, plan: BatchPlan) -> tuple[BatchPlan, Placement]:
-    """Like `place`, but widen experts in pieces if the memory that this frees saves more of the disk's time."""
-    resources = replace(resources, speeds=cache(resources.speeds))  # one trial for both
-    placement = place(workload, resources, plan)
-    needs_disk = plan.scheduler.trains and placement.slots < placement.useful_slots
-    if plan.in_pieces or not (workload.has_pieces and needs_disk):
-        return plan, placement
-    pieced = choices.plan_batches(workload, resources, plan.rounding, in_pieces=True)
-    if pieced.rounding != plan.rounding or pieced.device_bytes >= plan.device_bytes:  # no timing may choose a rounding
-        return plan, placement
-    options = (plan, placement), (pieced, place(workload, resources, pieced))
-    return min(options, key=lambda each: _seconds(workload, _own_speeds(resources), *each))
-
-
-def _own_speeds(resources: Resources) -> Speeds:
+def own_speeds(resources: Resources) -> Speeds:
+    """Return the machine's speeds, with this rank's share of the disk."""
     speeds = resources.speeds()
     return replace(speeds, disk_bytes_per_second=speeds.disk_bytes_per_second / resources.host.sharers)
 
 
-def _seconds(workload: Workload, speeds: Speeds, plan: BatchPlan, placed: Placement) -> float:
+def rough_seconds(workload: Workload, speeds: Speeds, plan: BatchPlan, placed: Placement) -> float:
     return passes.step_seconds(workload, plan, placed.scheduler, placed.slots, placed.host_tier.nbytes, speeds)
 
 

@@ -43,9 +43,10 @@ from megatrain_tiered.schedule import Scheduler
 from megatrain_tiered.sizing.arithmetic import products_of
 from megatrain_tiered.sizing.budget import HostBudget
 from megatrain_tiered.sizing.choices import BatchPlan, Resources, plan_batches
-from megatrain_tiered.sizing.compile_choice import decided, lack_of_room, wants_compiling
+from megatrain_tiered.sizing.compile_choice import decided, lack_of_room, once_warmed_up, wants_compiling
 from megatrain_tiered.sizing.measure import measure_speeds
-from megatrain_tiered.sizing.placement import Placement, place, place_and_widen
+from megatrain_tiered.sizing.placement import Placement, place
+from megatrain_tiered.sizing.widening_choice import with_quicker_widening
 from megatrain_tiered.sizing.workload import Workload, measure_workload, with_options
 from megatrain_tiered.store.metadata import zarr_metadata
 from megatrain_tiered.store.reader import ChunkReader
@@ -150,7 +151,9 @@ def assemble(
             raise BudgetError(f"A row of {workload.longest:,} tokens does not fit. Allow more memory, or shorter rows.")
         workload = with_options(workload, batch_size=workload.filled_rows // 2)
         batch_plan = plan_batches(workload, first_resources, earlier)
-    batch_plan, placement = place_and_widen(workload, first_resources, batch_plan)
+    expected = once_warmed_up(first_resources, compiles=bool(workload.options.torch_compile))
+    batch_plan = with_quicker_widening(workload, expected, batch_plan)
+    placement = place(workload, first_resources, batch_plan)
     if isinstance(chunks, Writer):
         _prepare_masters(chunks, inputs, workload.scheduler, options.seed)
     hardware.release_cached(device)

@@ -21,7 +21,7 @@ from megatrain_tiered.data.dataset import Row, Sequences
 from megatrain_tiered.data.records import NOT_TRAINED
 from megatrain_tiered.distributed.ranks import ALONE
 from megatrain_tiered.engine.compute import Compute
-from megatrain_tiered.engine.kernels import Kernels, compiled_kernels
+from megatrain_tiered.engine.kernels import CompilingError, Kernels, compiled_kernels
 from megatrain_tiered.engine.objectives import Objective, RowFunction
 from megatrain_tiered.model.kernel_choice import WIDE_SLICES
 from megatrain_tiered.model.skeleton import first_line
@@ -71,7 +71,7 @@ def warm_up(
         start, kernels = time.perf_counter(), compiled_kernels(compute.staged, compute.kernels)
         try:
             tried = _try_out(replace(compute, kernels=kernels, ranks=ALONE), workload, batches)
-        except TorchDynamoException as error:
+        except (TorchDynamoException, CompilingError) as error:
             logger.warning("Compiling failed, so this run is not compiled and is slower: %s.", first_line(error))
         else:
             logger.info("Compiled in %.0f s.", time.perf_counter() - start)

@@ -2,21 +2,25 @@
 
 import json
 import logging
+import sys
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from transformers import AutoConfig
 
 import megatrain_tiered as mt
-from megatrain_tiered.common.quantities import KIB, MIB
+from megatrain_tiered.common.quantities import GIB, KIB, MIB
 from megatrain_tiered.model import experts
 from megatrain_tiered.model.linear import Route, Routing
-from megatrain_tiered.sizing import choices
+from megatrain_tiered.planner import fitting
+from megatrain_tiered.sizing import choices, widening_choice
 from tests.engine.test_ordering import run as run_detecting
 from tests.lora.test_placement import outcome
 from tests.lora.test_quantised_base import RELEASES, release
-from tests.support import assert_same_bits, random_rows, slow, with_slices, with_spare_gpu_memory
+from tests.support import assert_same_bits, metrics_of, random_rows, slow, with_slices, with_spare_gpu_memory
 
 NOTICE = "widens the experts anew"
 ON_EXPERTS = {"lora_target_parameters": "experts.gate_up_proj,experts.down_proj"}
@@ -87,11 +91,42 @@ def test_a_product_in_pieces_is_the_whole_one_however_uneven_the_experts_rows(mo
     assert made == 2 * [0, 4, 6, 8]  # a piece without rows is not widened
 
 
-def test_pieces_do_not_race_with_the_next_layers_weights(tmp_path, monkeypatch):
+def test_pieces_do_not_race_with_the_next_layers_weights(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "megatrain_tiered")
     with_pieces(monkeypatch)
     store, options = kept_store(tmp_path, "mxfp4"), {"lora_r": 2, "max_steps": 2, "no_save": True}
     detector = run_detecting(store, tmp_path, monkeypatch, spare=100 * KIB, rows=random_rows(2), **options)
-    assert detector.races == set()
+    assert NOTICE in caplog.text and detector.races == set()
+
+
+def test_a_run_that_a_timing_moves_to_pieces_resumes_to_the_same_bits(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "megatrain_tiered")
+    monkeypatch.setattr(experts, "_PIECE_ELEMENTS", 1)
+    store, rows = kept_store(tmp_path, "mxfp4"), random_rows(4)
+    options = {"lora_r": 2, "max_steps": 2, "compute_dtype": "bf16", "device": "cpu", "cache_size": "128KiB"}
+    for folder, stop, in_pieces in (("whole", None, False), ("moved", 1, False), ("moved", None, True)):
+        monkeypatch.setattr(widening_choice, "rough_seconds", partial(seconds_preferring, in_pieces))
+        mt.train(store, rows, output_dir=tmp_path / folder, stop_after=stop, **options)
+        assert (NOTICE in caplog.text) == in_pieces
+    assert_same_bits(outcome(tmp_path / "moved"), outcome(tmp_path / "whole"))
+
+
+def seconds_preferring(in_pieces, workload, speeds, plan, placed):
+    return 1.0 if plan.in_pieces == in_pieces else 2.0
+
+
+def test_a_widening_kernel_that_cannot_be_built_leaves_an_eager_run(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("megatrain_tiered.engine.kernels.fuses", lambda *_: True)
+    monkeypatch.setitem(sys.modules, "megatrain_tiered.store.fused_widening", None)
+    options = {"lora_r": 2, "max_steps": 1, "compute_dtype": "bf16", "device": "cpu", "torch_compile": True}
+    result = mt.train(kept_store(tmp_path, "mxfp4"), random_rows(2), optim="muon", **options)  # it compiles no update
+    assert "Compiling failed, so this run is not compiled" in caplog.text and metrics_of(result.store)[-1]["step"] == 1
+
+
+def plan_of(folder, **machine):
+    config = AutoConfig.for_model("gpt_oss", num_hidden_layers=8, vocab_size=32000).to_dict()
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    return mt.plan(folder, keep_quantized=True, lora_r=16, batch_size=16, max_length=2048, **machine)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +140,29 @@ def test_pieces_do_not_race_with_the_next_layers_weights(tmp_path, monkeypatch):
     ids=["waits-for-the-disk", "computes", "needs-no-disk", "fits-only-so"],
 )
 def test_plan_takes_pieces_where_they_are_faster_or_needed(tmp_path, machine, in_pieces):
-    config = AutoConfig.for_model("gpt_oss", num_hidden_layers=8, vocab_size=32000).to_dict()
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
-    plan = mt.plan(tmp_path, keep_quantized=True, lora_r=16, batch_size=16, max_length=2048, **machine)
+    plan = plan_of(tmp_path, **machine)
     assert plan["fits"] and any(NOTICE in sentence for sentence in plan["advice"]) == in_pieces
+
+
+def test_plan_weighs_three_widenings_a_micro_batch_against_two_a_layer(tmp_path):
+    machine = {"gpu_model": "H200", "gpu_memory": "22GiB", "disk_bandwidth": "0.5GB/s"}
+    pieced, whole = (plan_of(tmp_path, host_memory=each, **machine) for each in ("4GiB", "64GiB"))
+    once = 8 * 128 * 3 * 2880**2 * 4 / 3.44e12  # by the planner's documented rates
+    further = pieced["compute_seconds"] - whole["compute_seconds"]
+    assert further == pytest.approx((3 * pieced["micro_batches"] - 2) * once, rel=0.1)
+    assert pieced["gpu_tier_bytes"] - whole["gpu_tier_bytes"] == pytest.approx(6.1e9, rel=0.02)
+
+
+def test_more_gpu_memory_never_quarters_a_micro_batch_or_changes_that_of_a_resumed_run(tmp_path, monkeypatch):
+    seen, fit_into = [], fitting.fit_into
+    monkeypatch.setattr(fitting, "fit_into", lambda *arguments: seen.append(arguments) or fit_into(*arguments))
+    plan_of(tmp_path, gpu_model="H200", host_memory="64GiB", disk_bandwidth="7GB/s")
+    workload, resources, _ = seen[0]
+    gpus = [replace(resources, gpu_bytes=each) for each in range(9 * GIB, 21 * GIB, GIB // 2)]
+    plans = [choices.plan_batches(workload, each, {}) for each in gpus]
+    assert {each.in_pieces for each in plans} == {False, True}
+    for number, first in enumerate(plans):
+        assert all(2 * each.grouping.tokens >= first.grouping.tokens for each in plans[number:])
+        assert all(
+            choices.plan_batches(workload, each, first.rounding).rounding == first.rounding for each in gpus[number:]
+        )

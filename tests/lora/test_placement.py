@@ -9,6 +9,7 @@ import torch
 
 import megatrain_tiered as mt
 from megatrain_tiered.common.quantities import KIB, MIB
+from megatrain_tiered.engine.buffers import Buffers
 from megatrain_tiered.sizing.tier_sharing import TierSharing
 from tests.architectures import architecture
 from tests.distributed.support import values
@@ -185,6 +186,16 @@ def test_plan_names_the_micro_batch_with_which_passes_would_fit(store, monkeypat
         > 0
         == mt.plan(store, ROWS, **options | {"micro_batch_size": rows})["disk_write_bytes"]
     )
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_staging_has_room_for_the_base_only_if_that_is_joined_from_its_halves(store, tmp_path, monkeypatch, dtype):
+    seen, build = [], Buffers.__init__
+    monkeypatch.setattr(Buffers, "__init__", lambda self, sizes, *rest: seen.append(sizes) or build(self, sizes, *rest))
+    options = {"lora_r": 1, "lora_target_modules": "q_proj", "max_steps": 1, "compute_dtype": dtype, "device": "cpu"}
+    mt.train(store, ROWS[:2], output_dir=tmp_path / "run", **options)
+    base = max(unit.elements for unit in mt.Store.open(store).layout.units)
+    assert seen[0].staged == (2 * 4096 if dtype == "bf16" else base)  # an adapter's A and B, each padded
 
 
 def test_a_step_reads_a_bf16_base_at_most_twice(tmp_path):
