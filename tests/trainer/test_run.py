@@ -186,9 +186,10 @@ def test_a_signal_in_any_phase_saves_the_last_whole_step(tmp_path, monkeypatch, 
     store, original, calls = make_store(tmp_path), getattr(owner, method), []
     options = OPTIONS | {"device": device, "micro_batch_size": 4}
     mt.train(store, ROWS, output_dir=tmp_path / "calm", **options)
+    before = signal.getsignal(signal.SIGINT)  # which a job in the background ignores
 
     def interrupted(*arguments):
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # not while the GPU warms up
+        if signal.getsignal(signal.SIGINT) is not before:  # not while the GPU warms up
             calls.append(method)
             if len(calls) == call:
                 signal.raise_signal(signal.SIGINT)
