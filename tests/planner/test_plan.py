@@ -69,7 +69,7 @@ def reference(tmp_path_factory):
         *(("h200-scale", each) for each in ("whole-7b", "moe-width-in-ram", "long-512k")),
         *(("h100", each) for each in ("long-swapped", "128MiB-gds-32k")),
         *(("h100-chats", each) for each in ("3.5GiB-32k", "lean-3.5GiB-32k", "small-gpu-large-batch")),
-        ("h200-lora", "lean-32b"),
+        *(("h200-lora", each) for each in ("lean-32b", "lora-gpt-oss")),
     ],
 )
 def test_the_memory_and_traffic_of_runs_on_a_gpu_are_predicted(tmp_path, results, name):
@@ -96,7 +96,7 @@ MORE_CHUNKS = {
 def assert_predicted(tmp_path, run, gpu_model):
     case, disk = replace(CASES[run["case"]], settings=run["settings"]), run.get("disk_bytes_per_second")
     (tmp_path / "config.json").write_text(json.dumps(case.workload.model.config()))
-    options = {"host_memory": "126GiB"} | train_options(case)
+    options = {"host_memory": "126GiB", "keep_quantized": case.workload.model.mxfp4} | train_options(case)
     plan = mt.plan(tmp_path, gpu_model=gpu_model, disk_bandwidth=disk or "3GB/s", **options)
     for memory in ("host_bytes", "gpu_bytes"):
         assert 1 <= plan[memory] / run[f"peak_{memory}"] <= 1.1
