@@ -12,7 +12,7 @@ from megatrain_tiered.errors import BudgetError
 from megatrain_tiered.planner.target import Target
 from megatrain_tiered.sizing.budget import HostBudget
 from megatrain_tiered.sizing.choices import BatchPlan, Resources, cut_step, plan_batches, spare_gpu_bytes
-from megatrain_tiered.sizing.compile_choice import COMPILER_BYTES, decided, lack_of_room, wants_compiling
+from megatrain_tiered.sizing.compile_choice import decided, lack_of_room, once_warmed_up, wants_compiling
 from megatrain_tiered.sizing.placement import Placement, place
 from megatrain_tiered.sizing.widening_choice import with_quicker_widening
 from megatrain_tiered.sizing.workload import Workload
@@ -52,8 +52,7 @@ def fit(workload: Workload, target: Target, earlier: Mapping[str, Any], steps: i
     wanted = wants_compiling(workload, target.name if target.on_gpu else None, steps, earlier)
     lack = lack_of_room(workload, resources) if wanted else None
     workload = decided(workload, compiles=wanted and not lack)
-    if workload.options.torch_compile:
-        resources = replace(resources, resident_bytes=resources.resident_bytes + COMPILER_BYTES)
+    resources = once_warmed_up(resources, compiles=bool(workload.options.torch_compile))
     fitting = fit_into(workload, resources, earlier)
     return workload, fitting._replace(problems=problems + fitting.problems, notices=(lack,) if lack else ())
 
